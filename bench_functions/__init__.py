@@ -1,0 +1,1 @@
+"""What each API means: the catalogue and its reference functions."""

@@ -1,0 +1,119 @@
+"""The form of a catalogue row."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Kind(Enum):
+    """How an output is judged."""
+
+    EXACT = "exact"
+    POINTWISE = "pointwise"
+    ROWWISE = "row-wise"
+    SUMMING = "summing"
+    RANKING = "ranking"
+    RANDOM = "random"
+    SHAPE_ONLY = "shape only"
+
+
+class Unsupported(Exception):
+    """Raised by a row's functions for a call that they cannot express; its text is the reason of the SKIP."""
+
+
+@dataclass
+class Arguments:
+    """A call's arguments as torch objects on the CPU. Dumped lists and tuples are both tuples."""
+
+    args: list[Any]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    def get(self, position: int | None, *names: str, default: Any = None) -> Any:
+        """An argument given by position or under any of its names."""
+        if position is not None and position < len(self.args):
+            return self.args[position]
+        return next((self.kwargs[name] for name in names if name in self.kwargs), default)
+
+    def set(self, value: Any, position: int | None, *names: str) -> None:
+        """Replace an argument where it was given, or add it under its first name."""
+        if position is not None and position < len(self.args):
+            self.args[position] = value
+        else:
+            self.kwargs[next((name for name in names if name in self.kwargs), names[0])] = value
+
+
+class Recorded(NamedTuple):
+    """What the dump says of one output tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass
+class Reading:
+    """One way to complete a call whose record lacks something."""
+
+    arguments: Arguments
+    note: str = ""  # shown in the row: what was inferred
+    certain: bool = True  # False: a recorded output that disagrees may come from a wrong guess, and is a SKIP
+    api: "Api | None" = None  # where one dumped name stands for several functions
+
+
+@dataclass
+class Draw:
+    """One call of a random API on the device, with everything in its dumped dtype."""
+
+    arguments: Arguments
+    outputs: Sequence[Any]  # flat
+    grad_outputs: Sequence[torch.Tensor | None] = ()  # one per output
+    gradients: Sequence[torch.Tensor | None] = ()  # one per tensor among the arguments, depth first
+
+
+@dataclass(frozen=True)
+class Randomness:
+    """The tests of a random API. Each returns what is wrong in a sentence, or None."""
+
+    forward: Callable[[Draw], str | None]
+    backward: Callable[[Draw], str | None] | None = None
+    applies: Callable[[Arguments], bool] = lambda _: True  # where it does not, the row's kind decides
+
+
+@dataclass(frozen=True)
+class Api:
+    """One API. The runner raises the precision, takes gradients by autograd and flattens the outputs.
+
+    `reference` has the dumped API's signature and returns its outputs in the same order. It computes in the dtype
+    and on the device of its inputs. A Primitive's attributes are its keyword arguments. Outputs that are not
+    floating point are always judged as exact.
+    """
+
+    reference: Callable[..., Any]
+    kind: Kind
+    # Of the gradients. None: as `kind`, but summing for an argument with fewer elements than the outputs.
+    gradient: Kind | None = None
+    # Makes synthesised arguments valid, in place: indices in range, a positive-definite matrix, a causal mask.
+    constrain: Callable[[Arguments, torch.Generator], None] | None = None
+    # Completes a call from its recorded output tensors; the likeliest reading comes first.
+    restore: Callable[[Arguments, Sequence[Recorded]], Sequence[Reading]] | None = None
+    # Maps the flat outputs of either side to a form that is unique: indices to the values that they point at,
+    # factors to their product. It may drop an output that has no defined value by putting None in its place.
+    canonical: Callable[[Arguments, list[Any]], list[Any]] | None = None
+    randomness: Randomness | None = None
+    # An honest half-precision kernel works in float32 and rounds once, so the control does too.
+    composite: bool = False
+    # The result or its gradient jumps (floor_divide, threshold), so a rounding can move an element across a step.
+    steps: bool = False
+    # Autocast runs it in half precision (matmul, convolution, attention).
+    autocast: bool = False
+    # It may write to its arguments. If it returns None, its first argument is judged.
+    mutates: bool = False
+    # The output's shape depends on the input's values (nonzero, unique).
+    data_shaped: bool = False
+    # Where the device finds the function, when not under its dumped name: a full dotted path, or the function.
+    path: str | Callable[..., Any] | None = None
+
+
+Table = dict[str, Api]  # by dumped name: Mint.add, Tensor.__mul__, Primitive.Conv2D

@@ -1,0 +1,1 @@
+"""msprobe's dump format, as typed calls and tensor specs."""

@@ -1,0 +1,128 @@
+"""A dump as typed data.
+
+An argument or output is a `Value`: None, bool, int, float, str, slice, Ellipsis, one of the classes below, or a
+tuple or dict of values. Dtypes everywhere have torch's bare spelling (`float32`, `bfloat16`, `bool`).
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+Value = Any
+
+
+@dataclass(slots=True)
+class TensorSpec:
+    """A dumped tensor. A statistic is None where the dump has none; a bool tensor's extremes are 0 and 1."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    norm: float | None = None
+    finite_range: tuple[float, float] | None = None  # beside a min or max that is not finite
+    requires_grad: bool | None = None  # None: not recorded
+    strides: tuple[int, ...] | None = None  # only when known and not contiguous
+    checksum: str | None = None
+    data_name: str | None = None  # set when the real values are meant to be used
+    is_array: bool = False  # a NumPy array, not a framework tensor
+
+
+@dataclass(frozen=True, slots=True)
+class DType:
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceName:
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryFormat:
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class ProcessGroup:
+    ranks: tuple[int, ...] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Lost:
+    """A positional torch dtype or device, which msprobe writes as `{}`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Opaque:
+    """An object that cannot be rebuilt."""
+
+    type: str
+
+
+@dataclass(slots=True)
+class Call:
+    """The forward and backward records of one API, module or jit call."""
+
+    name: str  # Mint.add.0, Primitive.conv2d.Conv2D.0, Cell.layers.0.Block.0
+    api: str  # the catalogue's key: Mint.add, Primitive.Conv2D
+    args: tuple[Value, ...] = ()
+    kwargs: dict[str, Value] = field(default_factory=dict)  # a Primitive's recorded attributes too
+    outputs: tuple[Value, ...] | None = None  # None: no output was written
+    grad_outputs: tuple[Value, ...] | None = None  # the gradients that arrive; None: no backward record
+    grad_inputs: tuple[Value, ...] | None = None  # the backward record's `output`, as written
+    # One entry per leaf of `tensor_specs((args, kwargs))`, when the dump holds true input gradients.
+    leaf_gradients: tuple[TensorSpec | None, ...] | None = None
+    parameters: dict[str, Value] | None = None  # modules only
+    forward_position: int | None = None  # the record's place in the file; None: there is no such record
+    backward_position: int | None = None
+    problem: str | None = None  # why the forward record cannot be used
+    backward_problem: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """Where in the user's model a call was made."""
+
+    file: str | None = None
+    line: int | None = None
+    function: str | None = None
+    code: str | None = None
+    module: str | None = None
+
+
+@dataclass(slots=True)
+class Dump:
+    """One dump.json."""
+
+    path: Path
+    label: str  # what row names start with: "step0/rank1/", or "" for a dump that stands alone
+    framework: str  # mindspore, mindtorch or pytorch
+    task: str
+    level: str | None
+    step: int | None
+    rank: int | None
+    digest: str  # of the file's content
+    calls: list[Call]  # API calls, in the order of their first record
+    modules: list[Call]  # module calls and parameter gradients
+
+
+def tensor_specs(value: Value) -> Iterator[TensorSpec]:
+    """The tensors in a value, depth first."""
+    if isinstance(value, TensorSpec):
+        yield value
+    elif isinstance(value, (tuple, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensor_specs(item)
+
+
+def map_leaves(convert: Callable[[Any], Any], value: Value) -> Value:
+    """A value of the same structure with each leaf converted, depth first."""
+    if isinstance(value, (tuple, list)):
+        items = [map_leaves(convert, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {key: map_leaves(convert, item) for key, item in value.items()}
+    return convert(value)

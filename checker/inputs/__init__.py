@@ -1,0 +1,1 @@
+"""Tensors for a replay, from files or from statistics."""

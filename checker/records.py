@@ -1,0 +1,155 @@
+"""What a check finds, as small plain data: workers return it, the journal stores it, reports render it."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+
+from checker.dump.model import Site
+from checker.options import Options
+
+
+class Status(str, Enum):
+    """In rising order of what the user needs to know."""
+
+    SKIP = "SKIP"
+    PASS = "pass"
+    WARNING = "warning"
+    ERROR = "error"
+
+    @property
+    def severity(self) -> int:
+        return _SEVERITY[self]
+
+    @property
+    def is_finding(self) -> bool:
+        return self in (Status.WARNING, Status.ERROR)
+
+
+_SEVERITY = {status: severity for severity, status in enumerate(Status)}
+
+
+class SkipReason(str, Enum):
+    NOT_SELECTED = "not selected"
+    NO_REFERENCE = "no reference"
+    NO_KERNEL = "no kernel on this device"
+    NO_COUNTERPART = "no counterpart in the target framework"
+    CANNOT_REBUILD = "the call cannot be rebuilt"
+    MISSING_TENSOR = "a tensor file is missing or unreadable"
+    NEEDS_REPLAY = "not recorded; needs --replay"
+    RESOURCES = "out of time or memory"
+
+
+@dataclass(slots=True)
+class Metrics:
+    """Over the elements that are finite on both sides."""
+
+    cosine: float
+    max_abs_error: float
+    max_relative_error: float
+    rms_error: float
+    max_ulp_error: float
+    budget_share: float  # above 1 is over budget
+
+
+@dataclass(slots=True)
+class ErrorPicture:
+    """Where the errors of an output lie, and how large they are."""
+
+    grid: list[list[float]]  # the output as a matrix, pooled: each cell's largest error as a share of its limit
+    histogram: list[int]  # elements by that share, in the bins of `scoring.picture`
+
+
+@dataclass(slots=True)
+class Score:
+    """One output or gradient: a row of the details CSV."""
+
+    index: int
+    status: Status
+    bench_dtype: str
+    tested_dtype: str
+    shape: tuple[int, ...]
+    metrics: Metrics | None = None
+    message: str = ""  # for a finding: how many elements, the worst one, both values and the limit
+    cause: str = ""  # the likely cause, where the pattern shows one
+    probe: str = ""  # the probe that showed it; empty for the plain call
+    picture: ErrorPicture | None = None
+
+
+@dataclass(slots=True)
+class Verdict:
+    """One direction of one call."""
+
+    status: Status
+    message: str = ""
+    scores: list[Score] = field(default_factory=list)
+    skip_reason: SkipReason | None = None
+
+    @classmethod
+    def skip(cls, reason: SkipReason, message: str) -> "Verdict":
+        return cls(Status.SKIP, message, skip_reason=reason)
+
+    @classmethod
+    def of(cls, scores: list[Score]) -> "Verdict":
+        """The worst of the scores, with the messages of those that are findings."""
+        findings = sorted((score for score in scores if score.status.is_finding), key=lambda s: -s.status.severity)
+        message = "; ".join(f"output {score.index}: {score.message}" for score in findings[:3])
+        return cls(findings[0].status if findings else Status.PASS, message, scores)
+
+
+@dataclass(slots=True)
+class CaseResult:
+    """The outcome of one replay; the calls that were merged into the case share it."""
+
+    forward: Verdict
+    backward: Verdict | None = None  # None: the call has no backward record
+    notes: list[str] = field(default_factory=list)  # such as inferred attributes
+    replayed: bool = False  # the device ran; otherwise recorded outputs were judged, or nothing was
+    repro: str | None = None  # the script's path, relative to the results folder
+
+    @property
+    def verdicts(self) -> dict[str, Verdict]:
+        return {"forward": self.forward, **({"backward": self.backward} if self.backward else {})}
+
+    @property
+    def status(self) -> Status:
+        """SKIP only when neither direction was judged."""
+        if self.backward is None or self.forward.status.severity >= self.backward.status.severity:
+            return self.forward.status
+        return self.backward.status
+
+
+@dataclass(slots=True)
+class Row:
+    """One API call of the dump."""
+
+    name: str  # with the dump's label: step0/rank1/Mint.add.0
+    api: str
+    result: CaseResult
+    stand_in: str | None = None  # the call that was replayed in its place
+    site: Site | None = None  # looked up for findings only
+
+
+@dataclass(slots=True)
+class Environment:
+    """What the calls ran on."""
+
+    framework: str  # the one that was replayed: mindspore, mindtorch or pytorch
+    device: str  # cpu, npu or cuda
+    device_name: str  # as its maker calls it
+    versions: dict[str, str]  # of apicheck, torch, MindSpore, CANN and so on
+
+
+@dataclass(slots=True)
+class Run:
+    """A finished check."""
+
+    dump: str  # its file or folder name
+    framework: str  # the dump's
+    options: Options
+    environment: Environment | None  # None: only recorded outputs were judged
+    bench_versions: dict[str, str]
+    rows: list[Row]
+    cases: int
+    seconds: float
+    folder: Path
+    timestamp: str  # YYYYmmddHHMMSS, as in the names of the CSV files

@@ -1,0 +1,1 @@
+"""Plans cases, replays them and spreads them over processes."""

@@ -1,0 +1,1 @@
+"""Tensors in, records out: metrics, standards and likely causes."""

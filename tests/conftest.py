@@ -1,0 +1,17 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+CORPUS = Path(__file__).resolve().parents[2] / "shared" / "dumps"
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    """The folder of real dumps that lies beside the checkout."""
+    if not CORPUS.is_dir():
+        pytest.skip("the sample dumps are not beside this checkout")
+    return CORPUS
