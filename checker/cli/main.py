@@ -1,0 +1,77 @@
+"""The `apicheck` command. A command's module is imported only when it is chosen."""
+
+import argparse
+import io
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib import import_module
+
+from checker import __version__
+from checker.errors import ApicheckError
+from checker.reports.text import one_line
+
+COMMANDS = {
+    "run": "check every API call of a dump",
+    "serve": "serve the checks over HTTP",
+    "apis": "list the APIs that can be checked",
+    "diff": "show what was fixed and what broke between two runs",
+    "overflow": "find where NaN or infinity first appears in a dump",
+    "compare": "find where two dumps begin to differ",
+    "graph": "draw the modules and calls of a dump",
+    "config": "compare the settings of two training jobs",
+    "checkpoints": "compare two checkpoints",
+}
+MSPROBE_COMMANDS = ("acc_check", "multi_acc_check", "run_ut", "multi_run_ut")
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="apicheck",
+        description="Find the operator at fault in a MindSpore or PyTorch training step.",
+        epilog=f"msprobe's command lines work too: {', '.join(MSPROBE_COMMANDS)}. "
+        "Exit status: 0 nothing found, 1 something found, 2 could not do the job.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"apicheck {__version__}")
+    # Older msprobe needs the framework before the command; the dump itself says which it is.
+    parser.add_argument("-f", "--framework", dest="msprobe_framework", help=argparse.SUPPRESS)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command", required=True)
+    chosen = next((word for word in argv if word in COMMANDS or word in MSPROBE_COMMANDS), None)
+    for name in (*COMMANDS, *MSPROBE_COMMANDS):
+        if name in COMMANDS:
+            command = commands.add_parser(name, help=COMMANDS[name], description=COMMANDS[name], allow_abbrev=False)
+        else:
+            command = commands.add_parser(name, description="`apicheck run` with msprobe's options")
+        if name == chosen:
+            module = import_module(f"checker.cli.{name if name in COMMANDS else 'legacy'}")
+            module.configure(command)
+            command.set_defaults(execute=module.execute)
+    if not argv:
+        parser.print_help(sys.stderr)
+        parser.exit(2)
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        args = _parse(list(sys.argv[1:] if argv is None else argv))
+        status: int = args.execute(args)
+        sys.stdout.flush()
+        return status
+    except ApicheckError as error:
+        print("apicheck: " + "\n".join(map(one_line, str(error).split("\n"))), file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        print(f"\napicheck: interrupted. {interrupt}".rstrip(), file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        return 128 + signal.SIGPIPE
+    except Exception:  # Python's own exit status, 1, would read as a finding
+        print(*map(one_line, traceback.format_exc().splitlines()), sep="\n", file=sys.stderr)
+        print("apicheck: internal error; please report it with the lines above.", file=sys.stderr)
+    return 2

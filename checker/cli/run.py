@@ -1,0 +1,84 @@
+"""`apicheck run`."""
+
+import argparse
+import os
+import signal
+import sys
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from checker.options import STANDARDS, TARGETS, Options
+from checker.reports.folder import DEFAULT_FOLDER
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "apicheck run DUMP [-o DIR] [options]"
+    add = parser.add_argument
+    add("dump", type=Path, metavar="DUMP", help="dump.json(.gz), a rank, step or dump folder, or a zip or tar of one")
+    add("-o", "--out", type=Path, default=DEFAULT_FOLDER, metavar="DIR", help="results folder (default: %(default)s)")
+    add("--resume", action="store_true", help="finish the interrupted run in the results folder")
+    add("-q", "--quiet", action="store_true", help="show no progress bar")
+
+    add = parser.add_argument_group("what to check").add_argument
+    add("--device", help="auto (default: the accelerator if there is one), cpu, npu, npu:0,1, cuda or cuda:0")
+    add("--target", choices=TARGETS, help="replay with this framework (default: the dump's own)")
+    add("--replay", action="store_true", help="run the device even where the dump holds its outputs")
+    add("--include", action="append", metavar="GLOB", help="only calls whose name or API matches; repeatable")
+    add("--exclude", action="append", metavar="GLOB", help="no calls whose name or API matches; repeatable")
+    add("--no-merge", dest="merge", action="store_false", help="replay every call, even those that are alike")
+    add("--seed", type=int, metavar="N", help="of the synthesised inputs (default: 0)")
+    add("--probe", metavar="LIST", help="values,shapes to add to the layout probe; or all, or none")
+    add("--reference", dest="references", action="append", metavar="FILE", help="Python file with your own operators")
+
+    add = parser.add_argument_group("the verdict").add_argument
+    add("--standard", choices=STANDARDS, help="the pass rule (default: budget)")
+    add("--strict", action="store_true", help="warnings fail too")
+    add("--min-coverage", type=float, metavar="F", help="exit 2 if a smaller share of calls is judged (default: 0.9)")
+    add("--baseline", metavar="FILE", help="an earlier summary.json: only new findings fail")
+    add("--save-error-data", action="store_true", help="save the tensors of failing calls in error_data/")
+
+    add = parser.add_argument_group("resources").add_argument
+    add("--workers", type=int, metavar="N", help="worker processes (default: one per core or device)")
+    add("--timeout", type=float, metavar="S", help="seconds for one device call (default: 20, more if it is large)")
+    add("--max-memory", type=float, metavar="GIB", help="for all workers together (default: by what is free)")
+    add("--ray", metavar="ADDRESS", help="replay on this Ray cluster")
+
+
+def execute(args: argparse.Namespace) -> int:
+    given = {field.name: getattr(args, field.name) for field in fields(Options)}
+    options = {name: value for name, value in given.items() if value is not None}
+    return run_check(args.dump, args.out, options, resume=args.resume, quiet=args.quiet)
+
+
+def run_check(dump: Path, out: Path, options: dict[str, Any], *, resume: bool, quiet: bool = False) -> int:
+    """Runs the check under a progress bar, prints its summary and returns its exit status."""
+    from tqdm import tqdm
+
+    from checker.reports.summary import summarise
+    from checker.reports.terminal import format_summary
+    from checker.runner.check import check
+
+    bar: tqdm | None = None
+
+    def show_progress(done: int, total: int) -> None:
+        nonlocal bar
+        if bar is None:
+            live = sys.stderr.isatty()  # a log gets a line now and then
+            bar = tqdm(total=total, initial=done, unit="call", disable=quiet, mininterval=0.1 if live else 10)
+        bar.total = total
+        bar.update(done - bar.n)
+
+    # A scheduler's SIGTERM must stop the workers and keep the journal, just as Ctrl-C does.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        run = check(dump, out, resume=resume, on_progress=show_progress, **options)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("Add --resume to the same command to finish the run.") from None
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        if bar is not None:
+            bar.close()
+    summary = summarise(run)
+    print(format_summary(summary, colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
+    return summary.exit_status

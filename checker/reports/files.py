@@ -1,0 +1,87 @@
+"""Writes every result file of a run."""
+
+from dataclasses import asdict
+from typing import Any
+
+from checker import __version__
+from checker.records import Run, Status
+from checker.reports.baseline import SUMMARY_VERSION
+from checker.reports.folder import SUMMARY, details_csv, result_csv, write_json
+from checker.reports.msprobe_csv import write_csvs
+from checker.reports.summary import Finding, Summary, summarise
+
+
+def write_reports(run: Run) -> Summary:
+    """Safe to repeat. summary.json comes last: it marks the run as finished."""
+    summary = summarise(run)
+    write_csvs(run)
+    write_json(run.folder / SUMMARY, _as_json(summary))
+    return summary
+
+
+def _as_json(summary: Summary) -> dict[str, Any]:
+    run = summary.run
+    return {
+        "version": SUMMARY_VERSION,
+        "command": "run",
+        "apicheck": __version__,
+        "timestamp": run.timestamp,
+        "dump": run.dump,
+        "framework": run.framework,
+        "exit_status": summary.exit_status,
+        "verdict": summary.verdict,
+        "device": summary.device,
+        "accelerator_tested": bool(run.environment and run.environment.device != "cpu" and summary.replayed),
+        "environment": run.environment and asdict(run.environment),
+        "bench_versions": run.bench_versions,
+        "options": asdict(run.options),
+        "seconds": round(run.seconds, 3),
+        "calls": summary.calls,
+        "cases": run.cases,
+        "selected": summary.selected,
+        "judged": summary.judged,
+        "replayed": summary.replayed,
+        "coverage": summary.coverage,
+        "backward": {"calls": summary.backward_calls, "judged": summary.backward_judged},
+        "counts": {status.value: summary.counts[status] for status in Status},
+        "files": {
+            "result": result_csv(run.folder, run.timestamp).name,
+            "details": details_csv(run.folder, run.timestamp).name,
+        },
+        "findings": [
+            {
+                "api": group.api,
+                "status": group.status.value,
+                "calls": group.calls,
+                "of_calls": group.total,
+                "cases": [_finding_as_json(finding) for finding in group.findings],
+            }
+            for group in summary.findings
+        ],
+        "skips": [
+            {
+                "reason": skip.reason.value,
+                "direction": skip.direction,
+                "calls": skip.calls,
+                "example": skip.example,
+                "apis": dict(skip.apis.most_common()),
+            }
+            for skip in summary.skips
+        ],
+    }
+
+
+def _finding_as_json(finding: Finding) -> dict[str, Any]:
+    return {
+        "key": finding.key,
+        "direction": finding.direction,
+        "status": finding.status.value,
+        "known": finding.known,
+        "message": finding.verdict.message,
+        "cause": finding.cause or None,
+        "budget_share": finding.budget_share,
+        "source": finding.site and asdict(finding.site),
+        "repro": finding.result.repro,
+        "notes": finding.result.notes,
+        "calls": [row.name for row in finding.rows],
+    }

@@ -1,0 +1,147 @@
+"""The results folder. Fixed names always hold the latest results, and nothing is ever overwritten.
+
+A marker file lists what the latest command wrote, so only apicheck's own files are ever moved.
+"""
+
+import fcntl
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any, TextIO
+
+from checker.errors import OutputError
+
+DEFAULT_FOLDER = Path("apicheck-results")
+SUMMARY = "summary.json"
+_COMMON_NAMES = (SUMMARY, "report.html")
+_RUN_NAMES = ("junit.xml", "repro", "error_data", "journal.jsonl")
+_MARKER = ".apicheck.json"
+_MARKER_VERSION = 1
+_TIMESTAMP = "%Y%m%d%H%M%S"
+
+
+def result_csv(folder: Path, timestamp: str) -> Path:
+    return folder / f"accuracy_checking_result_{timestamp}.csv"
+
+
+def details_csv(folder: Path, timestamp: str) -> Path:
+    return folder / f"accuracy_checking_details_{timestamp}.csv"
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[TextIO]:
+    """A text file that appears whole or not at all."""
+    path = Path(path)
+    partial = path.with_name(f".{path.name}.partial")
+    with _explained(path):
+        try:
+            with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                yield file
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def strict(value: Any) -> Any:
+    """Plain data with NaN and infinities as the strings `nan`, `inf` and `-inf`, since JSON has none."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [strict(item) for item in value]
+    return value
+
+
+def write_json(path: Path, content: Any) -> None:
+    with writing(path) as file:
+        json.dump(strict(content), file, indent=1, allow_nan=False, default=os.fspath)
+        file.write("\n")
+
+
+@contextmanager
+def lock(out: Path | str | None) -> Iterator[Path]:
+    """Creates the folder and keeps other commands out of it. The lock ends with the process, however that ends."""
+    folder = DEFAULT_FOLDER if out is None else Path(out)
+    with _explained(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / ".apicheck.lock").open("a")
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OutputError(f"another apicheck is writing to {folder}; wait for it or choose another -o") from None
+        except OSError:
+            pass  # cluster file systems can be mounted without locks
+        yield folder
+
+
+def latest(folder: Path) -> dict[str, Any] | None:
+    """The `command`, `timestamp` and file `names` of the latest results in a folder."""
+    path = folder / _MARKER
+    if not path.exists():
+        return None
+    try:
+        marker = json.loads(path.read_bytes())
+        if marker["version"] > _MARKER_VERSION:
+            raise OutputError(f"{folder} was written by a newer apicheck; upgrade, or choose another -o")
+        if re.fullmatch("[0-9]{14}", marker["timestamp"]) and all(
+            re.fullmatch(r"\w[\w.-]*", n) for n in marker["names"]
+        ):
+            return {key: marker[key] for key in ("command", "timestamp", "names")}
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    raise OutputError(f"{path} is damaged; choose another -o")
+
+
+def claim(out: Path | str | None, command: str = "run", names: Iterable[str] = ()) -> str:
+    """Makes room for a command's results and returns a timestamp that is new to the folder.
+
+    `names` are the fixed names that the command writes besides summary.json and report.html.
+    """
+    folder = DEFAULT_FOLDER if out is None else Path(out)
+    wanted = list(dict.fromkeys((*_COMMON_NAMES, *(_RUN_NAMES if command == "run" else ()), *names)))
+    with _explained(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        earlier = latest(folder) or {"timestamp": "", "names": []}
+        for name in wanted:
+            if name not in earlier["names"] and os.path.lexists(folder / name):
+                raise OutputError(f"{folder / name} is not from apicheck and would be replaced; choose another -o")
+        archive = folder / "earlier" / earlier["timestamp"]
+        for name in earlier["names"]:
+            if os.path.lexists(folder / name):
+                archive.mkdir(parents=True, exist_ok=True)
+                (folder / name).rename(archive / name)
+        timestamp = _new_timestamp(folder, earlier["timestamp"])
+    write_json(
+        folder / _MARKER, {"version": _MARKER_VERSION, "command": command, "timestamp": timestamp, "names": wanted}
+    )
+    return timestamp
+
+
+def _new_timestamp(folder: Path, previous: str) -> str:
+    taken = " ".join((previous, *os.listdir(folder), *(path.name for path in folder.glob("earlier/*"))))
+    moment = datetime.now()
+    while moment.strftime(_TIMESTAMP) in taken:
+        moment += timedelta(seconds=1)
+    return moment.strftime(_TIMESTAMP)
+
+
+@contextmanager
+def results_folder(out: Path | str | None, command: str, names: Iterable[str] = ()) -> Iterator[tuple[Path, str]]:
+    """`lock` and `claim` in one: the folder and its new timestamp."""
+    with lock(out) as folder:
+        yield folder, claim(folder, command, names)

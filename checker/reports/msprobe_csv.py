@@ -1,0 +1,101 @@
+"""The result and details files: msprobe's MindSpore layout, then our own columns."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from checker.records import Row, Run, Score, Verdict
+from checker.reports.folder import details_csv, result_csv
+from checker.reports.tables import cell, cells, write_lines
+from checker.reports.text import describe_site
+
+RESULT_HEADER = ("API Name", "Forward Test Success", "Backward Test Success", "Message")
+DETAILS_HEADER = (
+    *("API Name", "Bench Dtype", "Tested Dtype", "Shape", "Cosine", "MaxAbsErr", "MaxRelativeErr", "Status", "Message"),
+    *("RMSErr", "MaxUlpErr", "BudgetShare", "Likely Cause", "Probe", "Replayed As", "Source", "Repro"),
+)
+Formatted = TypeVar("Formatted")
+
+
+def write_csvs(run: Run) -> None:
+    results = (f"{cell(row.name)},{rest}" for row, rest in _formatted(run, _result_cells))
+    write_lines(result_csv(run.folder, run.timestamp), RESULT_HEADER, results)
+    write_lines(details_csv(run.folder, run.timestamp), DETAILS_HEADER, _details_lines(run))
+
+
+def _formatted(run: Run, format_row: Callable[[Row], Formatted]) -> Iterator[tuple[Row, Formatted]]:
+    """Merged calls are formatted once for their case."""
+    merged: dict[tuple[object, ...], Formatted] = {}
+    for row in run.rows:
+        if row.stand_in is None:
+            yield row, format_row(row)
+            continue
+        key = (id(row.result), row.stand_in, row.site)
+        if key not in merged:
+            merged[key] = format_row(row)
+        yield row, merged[key]
+
+
+def _explain(verdict: Verdict) -> str:
+    causes = dict.fromkeys(score.cause for score in verdict.scores if score.cause and score.status.is_finding)
+    text = verdict.message or (verdict.skip_reason.value if verdict.skip_reason else "")
+    return f"{text} (likely cause: {'; '.join(causes)})" if causes else text
+
+
+def message(row: Row) -> str:
+    """All that there is to say about a call."""
+    result = row.result
+    forward, backward = _explain(result.forward), _explain(result.backward) if result.backward else ""
+    if forward == backward or not result.backward:
+        parts = [forward]
+    else:
+        parts = [forward and f"forward: {forward}", backward and f"backward: {backward}"]
+    parts += result.notes
+    if row.stand_in and row.stand_in != row.name:
+        parts.append(f"merged with {row.stand_in}")
+    if source := describe_site(row.site):
+        parts.append(f"called at {source}")
+    return "; ".join(filter(None, parts))
+
+
+def _result_cells(row: Row) -> str:
+    backward = row.result.backward
+    return cells((row.result.forward.status.value, backward.status.value if backward else None, message(row)))
+
+
+def _details_lines(run: Run) -> Iterator[str]:
+    for row, outputs in _formatted(run, _details_cells):
+        name = cell(row.name)
+        quote = '"' if name.endswith('"') else ""
+        name = name.removesuffix(quote)
+        for suffix, rest in outputs:
+            yield f"{name}{suffix}{quote},{rest}"
+
+
+def _details_cells(row: Row) -> list[tuple[str, str]]:
+    return [
+        (f".{direction}.output.{score.index}", _score_cells(score, row))
+        for direction, verdict in row.result.verdicts.items()
+        for score in verdict.scores
+    ]
+
+
+def _score_cells(score: Score, row: Row) -> str:
+    m = score.metrics
+    failed = score.status.is_finding
+    return cells(
+        (
+            *(_spelled(score.bench_dtype), _spelled(score.tested_dtype), tuple(score.shape)),
+            *((m.cosine, m.max_abs_error, m.max_relative_error) if m else (None,) * 3),
+            *(score.status.value, score.message),
+            *((m.rms_error, m.max_ulp_error, m.budget_share) if m else (None,) * 3),
+            *(score.cause, score.probe, row.stand_in),
+            *((describe_site(row.site), row.result.repro) if failed else (None, None)),
+        )
+    )
+
+
+def _spelled(dtype: str) -> str:
+    """As MindSpore spells a tensor's dtype; the types of other outputs (`int`, `tuple`) stay as they are."""
+    if dtype != "bool" and not any(map(str.isdigit, dtype)):
+        return dtype
+    return dtype.capitalize().replace("Bfloat", "BFloat").replace("Uint", "UInt")
