@@ -1,0 +1,133 @@
+"""Whatever a user points at (a file, a folder of steps and ranks, an archive), as a list of dumps."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path, PurePosixPath
+
+from checker.dump.archives import archive_kind, members, unpack
+from checker.dump.files import TENSOR_FOLDER
+from checker.dump.limits import MAX_JSON_BYTES, MAX_UNPACKED_BYTES
+from checker.dump.model import Dump
+from checker.dump.names import natural_order, printable
+from checker.dump.reader import FRAMEWORKS, infer_framework, read_stream
+from checker.dump.stream import open_bytes, open_json
+from checker.errors import InputError
+
+_DUMP_NAMES = ("dump.json", "dump.json.gz", "debug.json")  # in order of preference
+_COMPANIONS = ("stack.json", "construct.json", "summary.json")
+_DUMP_PART = re.compile(r"(step|rank|proc)_?[0-9]*|pynative|dump\.json(\.gz)?", re.IGNORECASE)
+_HEAD = 2**16
+
+
+@contextmanager
+def open_dumps(
+    path: str | Path, scratch: str | Path | None = None, max_unpacked: int = MAX_UNPACKED_BYTES
+) -> Iterator[list[Dump]]:
+    """An archive is unpacked under `scratch`, by default the system's temporary folder, and removed on exit.
+
+    `max_unpacked` bounds, in bytes, what an archive unpacks to, and the JSON text of all dumps together.
+    """
+    path = Path(path)
+    if not os.path.exists(path):
+        raise InputError(f"{path} does not exist")
+    if path.is_dir():
+        yield _read_all(_find_dumps(path), max_unpacked)
+    elif archive_kind(path) is None:
+        yield _read_all([path], max_unpacked)
+    else:
+        if scratch is not None:
+            Path(scratch).mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="apicheck-", dir=scratch) as folder:
+            unpack(path, Path(folder), max_unpacked)
+            try:
+                dumps = _read_all(_find_dumps(Path(folder)), max_unpacked)
+            except InputError as error:
+                raise type(error)(str(error).replace(folder, str(path))) from None
+            yield dumps
+
+
+def peek_framework(path: str | Path) -> str | None:
+    """A guess from the head of the first dump, to start imports early; None where that shows nothing."""
+    with suppress(Exception):  # whatever is wrong with the dump, reading it will say
+        head = _head(Path(path)).decode(errors="replace")
+        if (named := re.search(r'"framework":\s*"(\w+)"', head)) and named[1] in FRAMEWORKS:
+            return named[1]
+        if types := re.findall(r'"type":\s*"((?:mindspore|torch)\.Tensor)"', head):
+            return infer_framework(types, re.findall(r'"(\w+)\.[\w.]+\.forward', head))
+    return None
+
+
+def _head(path: Path) -> bytes:
+    if path.is_dir():
+        path = next(_walk(path))
+    elif archive_kind(path):
+        # Later members of a compressed tar cannot be reached without unpacking the earlier ones.
+        for name, size, content in islice(members(path, MAX_UNPACKED_BYTES), 100):
+            if PurePosixPath(name).name == "dump.json" and content and not isinstance(content, str):
+                return content.read(_HEAD)
+            if size > 2**20:
+                break
+        return b""
+    with open_bytes(path) as file:
+        return file.read(_HEAD)
+
+
+def _read_all(paths: list[Path], max_bytes: int) -> list[Dump]:
+    dumps = []
+    for path, label in zip(paths, _labels(paths), strict=True):
+        with open_json(path, min(max_bytes, MAX_JSON_BYTES)) as stream:
+            dumps.append(read_stream(stream, path, label))
+        max_bytes -= stream.size
+    return dumps
+
+
+def _labels(paths: list[Path]) -> list[str]:
+    """The same ranks get the same labels, whether their step, the whole dump or an archive of it was named."""
+    if len(paths) == 1:
+        return [""]
+    folders = [Path(os.path.abspath(path)).parent for path in paths]
+    common = Path(os.path.commonpath(folders))
+    if re.fullmatch("step_?[0-9]+", common.name, re.IGNORECASE):
+        common = common.parent
+    return [printable("".join(f"{part}/" for part in folder.relative_to(common).parts)) for folder in folders]
+
+
+def _find_dumps(root: Path) -> list[Path]:
+    if paths := list(_walk(root)):
+        return paths
+    # A renamed dump, such as api_info.json, counts when it is the only candidate.
+    renamed = [
+        folder / name
+        for folder, names in _folders(root)
+        for name in names
+        if name.lower().endswith((".json", ".json.gz")) and name.lower() not in _COMPANIONS and name[0] != "."
+    ]
+    if len(renamed) == 1 and not renamed[0].is_symlink():
+        return renamed
+    raise InputError(
+        f"{root} holds no dump.json. Pass the dump's own folder or file. A dump of level L2 has none: dump at level L1."
+    )
+
+
+def _walk(root: Path) -> Iterator[Path]:
+    for folder, names in _folders(root):
+        found = {name.lower(): name for name in names}
+        yield from islice((folder / found[name] for name in _DUMP_NAMES if name in found), 1)
+
+
+def _folders(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    """In natural order. A part of the dump that cannot be reached is an error, so that no rank is left out."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"Cannot read {printable(str(error.filename))}: {error.strerror}")
+
+    for folder, subfolders, names in os.walk(root, onerror=refuse):
+        for path in (Path(folder, name) for name in (*subfolders, *names) if _DUMP_PART.fullmatch(name)):
+            if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(root.resolve()):
+                raise InputError(f"{path} is a link out of the dump's folder. Pass what it points to, or copy it in.")
+        subfolders[:] = sorted(set(subfolders) - {TENSOR_FOLDER, "__MACOSX"}, key=natural_order)
+        yield Path(folder), names
