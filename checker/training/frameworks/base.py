@@ -1,0 +1,123 @@
+"""What the recorder, the monitor and the snapshot need from a framework."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
+
+import numpy as np
+
+from checker.training.statistics import OnDevice, Pending, Statistics
+
+
+class Handle(Protocol):
+    def remove(self) -> None: ...
+
+
+class _ThreadState(threading.local):
+    unobserved = False  # calls that this thread makes now are ours, or lie inside a recorded one
+
+
+thread = _ThreadState()
+
+
+class Framework(ABC):
+    """Nothing here changes a tensor, the autograd graph or a random generator."""
+
+    name: str  # as a dump spells it
+    tensor_type: type
+    module_type: type
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, self.tensor_type)
+
+    def is_module(self, value: Any) -> bool:
+        return isinstance(value, self.module_type)
+
+    def tensors(self, value: Any) -> Iterator[Any]:
+        """The tensors in nested tuples, lists and dicts, depth first."""
+        if isinstance(value, (tuple, list, dict)):
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from self.tensors(item)
+        elif isinstance(value, self.tensor_type):
+            yield value
+
+    @abstractmethod
+    def dtype_name(self, tensor: Any) -> str:
+        """In torch's bare spelling: float32."""
+
+    @abstractmethod
+    def requires_grad(self, tensor: Any) -> bool: ...
+
+    @abstractmethod
+    def rank(self) -> int | None:
+        """None without a process group."""
+
+    def named_modules(self, model: Any) -> Iterator[tuple[str, Any]]:
+        """The model itself comes first, named ""."""
+        return model.named_modules()
+
+    def named_parameters(self, model: Any, recurse: bool = True) -> Iterator[tuple[str, Any]]:
+        return model.named_parameters(recurse=recurse)
+
+    def on_forward(self, module: Any, observe: Callable[[tuple, dict, Any], object]) -> Handle:
+        """Calls `observe(args, kwargs, output)` after each call of the module."""
+
+        def hook(_module: Any, args: tuple, kwargs: dict, output: Any) -> None:
+            with self.quietly(gradients=True):
+                observe(args, kwargs, output)
+
+        return module.register_forward_hook(hook, with_kwargs=True)
+
+    def on_gradient(self, tensor: Any, observe: Callable[[Any], object]) -> Handle | None:
+        """Calls `observe(gradient)` in each backward pass, perhaps in another thread. None: there will be none."""
+
+        def hook(gradient: Any) -> None:
+            if gradient is not None:
+                with self.quietly():
+                    observe(gradient)
+
+        return tensor.register_hook(hook) if self.requires_grad(tensor) else None
+
+    @contextmanager
+    def quietly(self, gradients: bool = False) -> Iterator[None]:
+        """For our own arithmetic: no recording sees it, and unless `gradients`, neither does autograd."""
+        before, thread.unobserved = thread.unobserved, True
+        try:
+            if gradients:
+                yield
+            else:
+                with self.no_grad():
+                    yield
+        finally:
+            thread.unobserved = before
+
+    @abstractmethod
+    def no_grad(self) -> AbstractContextManager: ...
+
+    @abstractmethod
+    def to_numpy(self, tensor: Any) -> np.ndarray:
+        """It may share the tensor's memory. Types that NumPy lacks, such as bfloat16, are widened to float32."""
+
+    @abstractmethod
+    def summarise(self, tensor: Any, zeros_below: float | None = None) -> Pending:
+        """Starts the statistics of the tensor as it is now, without waiting for an accelerator. Call it `quietly`."""
+
+    def fetch(self, pending: Sequence[Pending]) -> list[Statistics]:
+        """Finishes many statistics with one transfer per device, and one more if there are integer tensors."""
+        groups: dict[Hashable, list[OnDevice]] = defaultdict(list)
+        finished = {}
+        with self.quietly():
+            for item in pending:
+                if isinstance(item, OnDevice):
+                    groups[str(item.values.device), str(item.values.dtype)].append(item)
+            for items in groups.values():
+                values = iter(self.to_numpy(self.concatenate([item.values for item in items])).tolist())
+                for item in items:
+                    finished[id(item)] = item.read([next(values) for _ in range(item.values.shape[0])])
+        return [finished[id(item)] if isinstance(item, OnDevice) else item for item in pending]
+
+    @abstractmethod
+    def concatenate(self, vectors: list[Any]) -> Any: ...

@@ -1,0 +1,114 @@
+"""PyTorch, on any device."""
+
+import math
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+
+from checker.training.frameworks.base import Framework
+from checker.training.statistics import OnDevice, Pending, Statistics, of_array
+
+_NATIVE_FLOATS = (torch.float32, torch.float64)
+_NATIVE_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+
+
+class PyTorch(Framework):
+    name = "pytorch"
+    tensor_type = torch.Tensor
+    module_type = torch.nn.Module
+
+    def dtype_name(self, tensor: torch.Tensor) -> str:
+        return str(tensor.dtype).removeprefix("torch.")
+
+    def requires_grad(self, tensor: torch.Tensor) -> bool:
+        return tensor.requires_grad
+
+    def rank(self) -> int | None:
+        distributed = torch.distributed
+        return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
+
+    def no_grad(self) -> AbstractContextManager:
+        return torch.no_grad()
+
+    def to_numpy(self, tensor: torch.Tensor) -> np.ndarray:
+        tensor = local(tensor)
+        narrow = tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != torch.float16
+        return (tensor.float() if narrow else tensor).numpy(force=True)
+
+    def summarise(self, tensor: torch.Tensor, zeros_below: float | None = None) -> Pending:
+        tensor = local(tensor)
+        if not has_values(tensor):
+            return Statistics(0)
+        flat = _flatten(tensor.detach() if tensor.requires_grad else tensor)
+        if not (count := flat.numel()):
+            return Statistics(0)
+        if flat.dtype not in _NATIVE_FLOATS and flat.dtype not in _NATIVE_INTEGERS:
+            if flat.is_complex():
+                flat = flat.abs()
+            elif flat.dtype in _WIDE_UNSIGNED:
+                flat = flat.long()
+            elif flat.is_floating_point() and "float4" not in str(flat.dtype):
+                flat = flat.float() if flat.is_cpu or flat.itemsize == 1 else flat
+            else:  # packed bits
+                return Statistics(count)
+        return self._on_host(flat, zeros_below) if flat.is_cpu else self._on_device(flat, zeros_below)
+
+    def _on_host(self, flat: torch.Tensor, zeros_below: float | None) -> Statistics:
+        low, high = (extreme.item() for extreme in torch.aminmax(flat))
+        if not flat.is_floating_point():
+            return Statistics(flat.numel(), low, high)
+        squares = torch.dot(flat, flat).item()
+        # Rare, so it may be slow: NaN or infinity, or squares that leave the range of float32.
+        if not 1e-25 < squares < math.inf and not low == high == 0:
+            return of_array(flat.numpy(force=True), zeros_below)
+        found = Statistics(flat.numel(), low, high, flat.sum().item() / flat.numel(), math.sqrt(squares))
+        if zeros_below is not None:
+            found.zeros = int(torch.count_nonzero(flat.abs() <= zeros_below))
+        return found
+
+    def _on_device(self, flat: torch.Tensor, zeros_below: float | None) -> OnDevice:
+        if not flat.is_floating_point():
+            return OnDevice(flat.numel(), torch.stack(torch.aminmax(flat.long())))
+        wide = torch.promote_types(flat.dtype, torch.float32)
+        values = [
+            *torch.aminmax(flat),
+            flat.mean(dtype=wide),
+            torch.linalg.vector_norm(flat, dtype=wide),
+            flat.isnan().sum(),
+            flat.nan_to_num(math.inf, math.inf, math.inf).min(),
+            flat.nan_to_num(-math.inf, -math.inf, -math.inf).max(),
+        ]
+        if zeros_below is not None:
+            values.append((flat.abs() <= zeros_below).sum())
+        return OnDevice(flat.numel(), torch.stack([value.to(wide) for value in values]))
+
+    def concatenate(self, vectors: list[Any]) -> Any:
+        return torch.cat(vectors)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor; any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    """False for meta, fake, sparse, nested, quantised and vmapped tensors, and for a weight that FSDP has freed."""
+    return (
+        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        and torch._C._has_storage(tensor)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not torch.nn.parameter.is_lazy(tensor)
+        and (tensor.untyped_storage().nbytes() > 0 or not tensor.numel())
+    )
+
+
+def _flatten(tensor: torch.Tensor) -> torch.Tensor:
+    """In the order of memory, which spares a transposed tensor the copy."""
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).contiguous()
+    return tensor.view(-1)
