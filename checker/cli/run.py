@@ -6,10 +6,12 @@ import signal
 import sys
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 from checker.options import STANDARDS, TARGETS, Options
+from checker.records import Run
 from checker.reports.folder import DEFAULT_FOLDER
+from checker.reports.summary import summarise
+from checker.reports.terminal import format_summary
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,10 +20,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("dump", type=Path, metavar="DUMP", help="dump.json(.gz), a rank, step or dump folder, or a zip or tar of one")
     add("-o", "--out", type=Path, default=DEFAULT_FOLDER, metavar="DIR", help="results folder (default: %(default)s)")
     add("--resume", action="store_true", help="finish the interrupted run in the results folder")
-    add("-q", "--quiet", action="store_true", help="show no progress bar")
+    add("--device", help="auto (default: the accelerator if there is one), cpu, npu, npu:0,1, cuda or cuda:0")
+    add_options(parser)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """The options that msprobe's command lines take as well."""
+    parser.add_argument("-q", "--quiet", action="store_true", help="show no progress bar")
 
     add = parser.add_argument_group("what to check").add_argument
-    add("--device", help="auto (default: the accelerator if there is one), cpu, npu, npu:0,1, cuda or cuda:0")
     add("--target", choices=TARGETS, help="replay with this framework (default: the dump's own)")
     add("--replay", action="store_true", help="run the device even where the dump holds its outputs")
     add("--include", action="append", metavar="GLOB", help="only calls whose name or API matches; repeatable")
@@ -46,39 +53,39 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    given = {field.name: getattr(args, field.name) for field in fields(Options)}
-    options = {name: value for name, value in given.items() if value is not None}
-    return run_check(args.dump, args.out, options, resume=args.resume, quiet=args.quiet)
+    return print_summary(run_check(args, "Add --resume to the same command to finish the run."))
 
 
-def run_check(dump: Path, out: Path, options: dict[str, Any], *, resume: bool, quiet: bool = False) -> int:
-    """Runs the check under a progress bar, prints its summary and returns its exit status."""
+def print_summary(run: Run) -> int:
+    summary = summarise(run)
+    print(format_summary(summary, colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
+    return summary.exit_status
+
+
+def run_check(args: argparse.Namespace, how_to_resume: str) -> Run:
     from tqdm import tqdm
 
-    from checker.reports.summary import summarise
-    from checker.reports.terminal import format_summary
     from checker.runner.check import check
 
+    given = {field.name: getattr(args, field.name) for field in fields(Options)}
+    options = {name: value for name, value in given.items() if value is not None}
     bar: tqdm | None = None
 
     def show_progress(done: int, total: int) -> None:
         nonlocal bar
         if bar is None:
             live = sys.stderr.isatty()  # a log gets a line now and then
-            bar = tqdm(total=total, initial=done, unit="call", disable=quiet, mininterval=0.1 if live else 10)
+            bar = tqdm(total=total, initial=done, unit="call", disable=args.quiet, mininterval=0.1 if live else 10)
         bar.total = total
         bar.update(done - bar.n)
 
     # A scheduler's SIGTERM must stop the workers and keep the journal, just as Ctrl-C does.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        run = check(dump, out, resume=resume, on_progress=show_progress, **options)
+        return check(args.dump, args.out, resume=args.resume, on_progress=show_progress, **options)
     except KeyboardInterrupt:
-        raise KeyboardInterrupt("Add --resume to the same command to finish the run.") from None
+        raise KeyboardInterrupt(how_to_resume) from None
     finally:
         signal.signal(signal.SIGTERM, previous)
         if bar is not None:
             bar.close()
-    summary = summarise(run)
-    print(format_summary(summary, colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
-    return summary.exit_status

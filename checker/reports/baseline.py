@@ -14,17 +14,21 @@ SUMMARY_VERSION = 1
 _MAX_BYTES = 1 << 30
 
 
-def read_summary(path: Path | str) -> dict[str, Any]:
-    """The summary.json of `apicheck run`, given itself or its folder."""
-    path = Path(path, SUMMARY) if Path(path).is_dir() else Path(path)
+def read_json(path: Path, expected: str) -> Any:
     try:
         if path.stat().st_size > _MAX_BYTES:
-            raise LimitError(f"{path} is over 1 GiB, more than any summary.json")
-        summary = json.loads(path.read_bytes())
+            raise LimitError(f"{path} is over 1 GiB; expected {expected}")
+        return json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not JSON ({error}); give the summary.json of an earlier run") from error
+        raise InputError(f"{path} is not JSON ({error}); expected {expected}") from error
+
+
+def read_summary(path: Path | str) -> dict[str, Any]:
+    """The summary.json of `apicheck run`, given itself or its folder."""
+    path = Path(path, SUMMARY) if Path(path).is_dir() else Path(path)
+    summary = read_json(path, "the summary.json of an earlier run")
     if not isinstance(summary, dict) or summary.get("command") != "run" or not isinstance(summary.get("version"), int):
         raise InputError(f"{path} is not the summary.json of an `apicheck run`")
     if summary["version"] > SUMMARY_VERSION:

@@ -7,7 +7,9 @@ from checker import __version__
 from checker.records import Run, Status
 from checker.reports.baseline import SUMMARY_VERSION
 from checker.reports.folder import SUMMARY, details_csv, result_csv, write_json
+from checker.reports.junit import write_junit
 from checker.reports.msprobe_csv import write_csvs
+from checker.reports.report import write_report
 from checker.reports.summary import Finding, Summary, summarise
 
 
@@ -15,6 +17,8 @@ def write_reports(run: Run) -> Summary:
     """Safe to repeat. summary.json comes last: it marks the run as finished."""
     summary = summarise(run)
     write_csvs(run)
+    write_junit(summary)
+    write_report(summary)
     write_json(run.folder / SUMMARY, _as_json(summary))
     return summary
 

@@ -17,12 +17,12 @@ Formatted = TypeVar("Formatted")
 
 
 def write_csvs(run: Run) -> None:
-    results = (f"{cell(row.name)},{rest}" for row, rest in _formatted(run, _result_cells))
+    results = (f"{cell(row.name)},{rest}" for row, rest in formatted(run, _result_cells))
     write_lines(result_csv(run.folder, run.timestamp), RESULT_HEADER, results)
     write_lines(details_csv(run.folder, run.timestamp), DETAILS_HEADER, _details_lines(run))
 
 
-def _formatted(run: Run, format_row: Callable[[Row], Formatted]) -> Iterator[tuple[Row, Formatted]]:
+def formatted(run: Run, format_row: Callable[[Row], Formatted]) -> Iterator[tuple[Row, Formatted]]:
     """Merged calls are formatted once for their case."""
     merged: dict[tuple[object, ...], Formatted] = {}
     for row in run.rows:
@@ -63,7 +63,7 @@ def _result_cells(row: Row) -> str:
 
 
 def _details_lines(run: Run) -> Iterator[str]:
-    for row, outputs in _formatted(run, _details_cells):
+    for row, outputs in formatted(run, _details_cells):
         name = cell(row.name)
         quote = '"' if name.endswith('"') else ""
         name = name.removesuffix(quote)

@@ -1,9 +1,11 @@
 """HTML pages. Each template extends base.html, which has the blocks `title`, `head`, `body` and `script`."""
 
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from checker import __version__
+from checker.reports.folder import writing
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -28,3 +30,8 @@ def environment() -> "Environment":
 
 def render(template: str, **context: Any) -> str:
     return environment().get_template(template).render(context)
+
+
+def write_page(path: Path, template: str, **context: Any) -> None:
+    with writing(path) as file:
+        file.writelines(environment().get_template(template).generate(context))

@@ -1,0 +1,104 @@
+"""What was fixed and what broke between two runs."""
+
+from collections import Counter
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import NamedTuple
+
+from checker.errors import InputError
+from checker.records import Status
+from checker.reports.folder import SUMMARY, results_folder, write_json
+from checker.reports.pages import write_page
+from checker.reports.stored import StoredRow, find_results, read_results
+from checker.reports.tables import write_csv
+from checker.reports.text import count
+
+_ABSENT = StoredRow(None, None, "")
+
+
+class Kind(str, Enum):
+    BROKE = "broke"
+    NEW = "new finding"  # where the first run had no verdict
+    LOST = "no longer judged"
+    FIXED = "fixed"
+    IMPROVED = "improved"
+    STILL = "still failing"
+    GAINED = "newly judged"
+
+
+class Change(NamedTuple):
+    kind: Kind
+    call: str
+    direction: str
+    before: Status | None
+    after: Status | None
+    message: str
+
+    @property
+    def statuses(self) -> tuple[str, ...]:
+        return tuple(status.value if status else "absent" for status in (self.before, self.after))
+
+
+@dataclass
+class Diff:
+    runs: dict[str, dict[str, str]]  # A and B: the result file, and what was tested
+    compared: int  # directions of calls that both runs judged
+    changes: dict[Kind, dict[str, list[Change]]]  # by kind, then API
+    strict: bool
+
+    def of_kind(self, kind: Kind) -> list[Change]:
+        return [change for changes in self.changes.get(kind, {}).values() for change in changes]
+
+    @property
+    def found(self) -> bool:
+        worse = self.of_kind(Kind.BROKE) + self.of_kind(Kind.NEW)
+        return any(self.strict or change.after is Status.ERROR for change in worse)
+
+    @property
+    def verdict(self) -> str:
+        totals = ", ".join(f"{len(self.of_kind(kind)):,} {kind.value}" for kind in self.changes)
+        return f"Compared {count(self.compared, 'verdict')}: {totals or 'no change'}."
+
+
+def _kind(before: Status | None, after: Status | None) -> Kind | None:
+    before, after = before or Status.SKIP, after or Status.SKIP
+    if before is after:
+        return Kind.STILL if after.is_finding else None
+    if after is Status.SKIP:
+        return Kind.LOST
+    if before is Status.SKIP:
+        return Kind.NEW if after.is_finding else Kind.GAINED
+    if after.severity > before.severity:
+        return Kind.BROKE
+    return Kind.IMPROVED if after.is_finding else Kind.FIXED
+
+
+def diff_runs(first: Path, second: Path, strict: bool = False) -> Diff:
+    sides = {"A": find_results(first), "B": find_results(second)}
+    a, b = (read_results(path) for path, _ in sides.values())
+    changes: dict[Kind, dict[str, list[Change]]] = {kind: {} for kind in Kind}
+    pairs: Counter[tuple[Status | None, ...]] = Counter()
+    for call in b | a:
+        old, new = a.get(call, _ABSENT), b.get(call, _ABSENT)
+        for direction, before, after in zip(("forward", "backward"), old[:2], new[:2], strict=True):
+            pairs[before, after] += 1
+            if kind := _kind(before, after):
+                api = call.rpartition("/")[2].rpartition(".")[0]
+                message = old.message if kind is Kind.FIXED else new.message
+                changes[kind].setdefault(api, []).append(Change(kind, call, direction, before, after, message))
+    compared = sum(number for pair, number in pairs.items() if None not in pair and Status.SKIP not in pair)
+    if not compared:
+        raise InputError(f"{first} and {second} have no judged call in common; compare two runs of the same dump")
+    runs = {side: {"results": str(path), "device": device} for side, (path, device) in sides.items()}
+    return Diff(runs, compared, {kind: apis for kind, apis in changes.items() if apis}, strict)
+
+
+def write_diff(diff: Diff, out: Path) -> None:
+    with results_folder(out, "diff", ("diff.csv",)) as (folder, timestamp):
+        rows = ((k.value, c.call, c.direction, *c.statuses, c.message) for k in Kind for c in diff.of_kind(k))
+        write_csv(folder / "diff.csv", ("Change", "API Name", "Direction", "A", "B", "Message"), rows)
+        write_page(folder / "report.html", "diff.html", diff=diff)
+        summary = {"version": 1, "command": "diff", "timestamp": timestamp, "exit_status": int(diff.found)}
+        changes = {k.value: {api: len(found) for api, found in diff.changes.get(k, {}).items()} for k in Kind}
+        write_json(folder / SUMMARY, summary | {"runs": diff.runs, "compared": diff.compared, "changes": changes})

@@ -1,0 +1,64 @@
+"""Reads the result CSV of an earlier run, apicheck's or msprobe's."""
+
+import csv
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from checker.errors import InputError
+from checker.records import Status
+from checker.reports.baseline import read_summary
+from checker.reports.folder import SUMMARY, latest, result_csv
+from checker.reports.msprobe_csv import RESULT_HEADER
+
+_STATUSES = {"": None} | {status.value.lower(): status for status in Status}
+
+
+class StoredRow(NamedTuple):
+    forward: Status | None
+    backward: Status | None
+    message: str
+
+
+def read_csv(path: Path) -> Iterator[list[str]]:
+    """The rows that are not blank."""
+    csv.field_size_limit(1 << 24)
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            yield from (row for row in csv.reader(file, skipinitialspace=True) if "".join(row).strip())
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise InputError(f"{path} is not a CSV file in UTF-8: {error}") from error
+
+
+def read_results(path: Path) -> dict[str, StoredRow]:
+    rows = read_csv(path)
+    if [name.strip().lower() for name in next(rows, [])[:4]] != [name.lower() for name in RESULT_HEADER]:
+        raise InputError(f"{path} is not a result CSV: its first line must be {','.join(RESULT_HEADER)}")
+    results: dict[str, StoredRow] = {}
+    for row in rows:
+        name, forward, backward, message = (text.strip() for text in [*row, "", "", ""][:4])
+        if not (forward or backward) or forward.lower() not in _STATUSES or backward.lower() not in _STATUSES:
+            raise InputError(f"{path}: the row of {name[:200]!r} has no status of pass, warning, error or SKIP")
+        stored = StoredRow(_STATUSES[forward.lower()], _STATUSES[backward.lower()], message)
+        if results.setdefault(name, stored)[:2] != stored[:2]:
+            raise InputError(f"{path} has two different verdicts for {name[:200]!r}")
+    return results
+
+
+def find_results(path: Path) -> tuple[Path, str]:
+    """The result CSV of a folder, a summary.json or a CSV, and what it says was tested."""
+    if path.suffix.lower() == ".json" or (path / SUMMARY).exists():
+        summary = read_summary(path)
+        folder = (path if path.is_dir() else path.parent).resolve()
+        # Earlier summaries move to earlier/<timestamp>/, and their CSVs stay.
+        home = folder.parent.parent if folder.parent.name == "earlier" else folder
+        return result_csv(home, str(summary.get("timestamp"))), str(summary.get("device", ""))
+    if not path.is_dir():
+        return path, ""
+    if latest(path):
+        raise InputError(f"the latest run in {path} did not finish; finish it with --resume, or name a result CSV")
+    if found := sorted(path.glob(result_csv(Path(), "*").name)):
+        return found[-1], ""
+    raise InputError(f"{path} holds no accuracy_checking_result_*.csv; give the -o folder of a run")
