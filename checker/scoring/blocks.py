@@ -1,0 +1,47 @@
+"""Walks tensors in cache-sized pieces, so that a comparison is fast and its memory is bounded."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+BLOCK_ELEMENTS = 1 << 16
+SHORTEST_ROW = 16  # fewer elements say little about their common scale
+
+Block = tuple[slice, slice]
+
+
+def as_matrix(tensor: torch.Tensor) -> torch.Tensor:
+    """Rows run along the last axis, joined with the axes before it while they are short."""
+    width = 1
+    for size in reversed(tensor.shape):
+        width *= size
+        if width >= SHORTEST_ROW:
+            break
+    return tensor.reshape(-1, width) if width else tensor.reshape(0, 1)
+
+
+def blocks(matrix: torch.Tensor) -> Iterator[Block]:
+    """Whole rows; a row longer than a block is cut into equal pieces."""
+    rows, width = matrix.shape
+    size = BLOCK_ELEMENTS * torch.get_num_threads()
+    height = max(1, size // width)
+    piece = math.ceil(width / math.ceil(width / size))
+    for top in range(0, rows, height):
+        for left in range(0, width, piece):
+            yield slice(top, top + height), slice(left, left + piece)
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def finite_magnitude(tensor: torch.Tensor) -> torch.Tensor:
+    """Absolute values, with 0 for those that are not finite."""
+    return tensor.abs().nan_to_num_(0.0, 0.0)
+
+
+def peak(tensor: torch.Tensor) -> float:
+    """The largest finite magnitude."""
+    matrix = as_matrix(tensor)
+    return max((finite_magnitude(widened(matrix[block])).max().item() for block in blocks(matrix)), default=0.0)

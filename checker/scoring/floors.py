@@ -1,0 +1,158 @@
+"""The floor of each element's limit: the error beyond rounding that an honest kernel may make there.
+
+docs/verdicts.md gives the reasons for each term.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from bench_functions.api import Kind
+from checker.scoring.blocks import SHORTEST_ROW, Block, as_matrix, blocks, finite_magnitude, peak, widened
+from checker.scoring.evidence import Expectation
+from checker.scoring.precision import precision_of
+
+_CANCELLED = 2.0**-40  # of the tensor's peak: such a row or column is zero in exact arithmetic
+
+
+@dataclass
+class _ControlFit:
+    """The control's error beyond half an ULP, as a relative part and an absolute part left by cancellation."""
+
+    largest: float = 0.0
+    relative: float = 0.0  # to the element's scale
+    absolute: float = 0.0
+    absolute_per_operand: float = 0.0
+
+
+class Floors:
+    def __init__(self, expected: Expectation, dtype: torch.dtype) -> None:
+        self.expected, self.dtype, self.precision = expected, dtype, precision_of(dtype)
+        self.bench = as_matrix(expected.bench)
+        self.control = None if expected.control is None else as_matrix(expected.control)
+        self.sensitivity = None if expected.sensitivity is None else as_matrix(expected.sensitivity)
+        self.pointwise = expected.kind is Kind.POINTWISE
+
+    def floor(self, block: Block, magnitude: torch.Tensor) -> torch.Tensor | float:
+        floor: torch.Tensor | float = 0.0
+        scale = magnitude
+        if not self.pointwise:
+            scale = self._scale(block, magnitude, self._bench_columns)
+            floor = scale * self._cancellation
+            if self.sensitivity is not None:
+                moved = self._scale(block, self.sensitivity[block], self._sensitivity_columns)
+                floor = torch.maximum(floor, moved * (self.precision.accumulator_eps / 2))
+        if self.control is not None:
+            fit = self._fit
+            absolute = (self._operand(block) * fit.absolute_per_operand).clamp_max(fit.absolute)
+            shown = (torch.maximum(scale, magnitude) * fit.relative + absolute).clamp_max_(fit.largest)
+            floor = shown.clamp_min(floor)
+        return floor
+
+    def honest_error(self, block: Block, ulp: torch.Tensor) -> torch.Tensor:
+        """The typical size of an honest kernel's error at each element."""
+        error = ulp / 4
+        if self.control is not None:
+            error = torch.maximum(error, self._control_error(block))
+        if self.sensitivity is not None:
+            error = torch.maximum(error, self.sensitivity[block] * (self.precision.accumulator_eps / 2))
+        return error
+
+    def rounded_control(self, block: Block) -> torch.Tensor:
+        assert self.control is not None
+        return widened(self.control[block].to(self.dtype))
+
+    @property
+    def _cancellation(self) -> float:
+        """The share of a row's scale that is lost when terms cancel."""
+        if self.expected.kind is Kind.SUMMING:
+            return self.precision.eps / 2
+        return min(self.precision.eps / 2, 2.0**-20)
+
+    def _scale(self, block: Block, magnitude: torch.Tensor, columns: torch.Tensor | None) -> torch.Tensor:
+        """The size of the terms behind each element: its row's RMS, unless its column is smaller than that."""
+        rows = torch.linalg.vector_norm(magnitude, dim=1, keepdim=True)
+        if self.control is None:
+            rows /= math.sqrt(magnitude.shape[1])
+        else:  # zeros that nothing was added to say nothing about the terms
+            rows /= magnitude.count_nonzero(dim=1).clamp_min_(1).sqrt().unsqueeze(1)
+        if columns is None:
+            local = magnitude * max(8, 2.0**-6 / (self.precision.slack * self.precision.eps))
+            if self.sensitivity is not None:
+                local = torch.maximum(local, self.sensitivity[block] * 8)
+        else:
+            local = columns[block[1]]
+        scale = torch.minimum(rows, local)
+        if self.control is not None:
+            # A sum that is exactly zero leaves the accumulator's noise at the size of the other rows' terms.
+            noise = self._bench_peak * self.precision.accumulator_eps / self.precision.eps
+            scale = scale.masked_fill_(rows <= self._bench_peak * _CANCELLED, noise)
+        return scale
+
+    @cached_property
+    def _bench_peak(self) -> float:
+        return peak(self.bench)
+
+    @cached_property
+    def _bench_columns(self) -> torch.Tensor | None:
+        return _column_peaks(self.bench)
+
+    @cached_property
+    def _sensitivity_columns(self) -> torch.Tensor | None:
+        return None if self.sensitivity is None else _column_peaks(self.sensitivity)
+
+    @cached_property
+    def _operands(self) -> tuple[list[torch.Tensor], float]:
+        """The operands that line up with the output, and the peak of the others."""
+        shape, operands = self.expected.bench.shape, self.expected.operands
+        aligned = [as_matrix(operand) for operand in operands if operand.shape == shape]
+        return aligned, max((peak(operand) for operand in operands if operand.shape != shape), default=0.0)
+
+    def _operand(self, block: Block) -> torch.Tensor:
+        aligned, others = self._operands
+        size = torch.tensor(others if aligned else others or 1.0, dtype=torch.float64)
+        for operand in aligned:
+            magnitude = finite_magnitude(widened(operand[block]))
+            size = torch.maximum(size, magnitude if self.pointwise else magnitude.amax(dim=1, keepdim=True))
+        return size
+
+    @cached_property
+    def _believable_error(self) -> float:
+        """A control that is further off than this is wrong itself, and excuses nothing."""
+        aligned, others = self._operands
+        extra = [] if self.sensitivity is None else [self.sensitivity]
+        size = max(self._bench_peak, others, *map(peak, aligned + extra))
+        return (2 if self.expected.control_is_device else 8) * self.precision.slack * self.precision.eps * size
+
+    def _control_error(self, block: Block) -> torch.Tensor:
+        error = finite_magnitude(self.rounded_control(block) - self.bench[block])
+        return error.masked_fill_(error > self._believable_error, 0)
+
+    @cached_property
+    def _fit(self) -> _ControlFit:
+        precision = self.precision
+        if precision.slack > 8:  # in float64 the control is the bench, and shows nothing
+            return _ControlFit(math.inf, 0.0, self._believable_error / precision.slack / 8, precision.eps)
+        fit, usual = _ControlFit(), 4 * precision.slack * precision.eps
+        for block in blocks(self.bench):
+            magnitude = scale = finite_magnitude(self.bench[block])
+            if not self.pointwise:
+                scale = torch.maximum(self._scale(block, magnitude, self._bench_columns), magnitude)
+            excess = (self._control_error(block) - precision.ulp(magnitude) / 2).clamp_min_(0)
+            cancelled = excess.where(excess > usual * scale, 0)
+            fit.largest = max(fit.largest, excess.max().item())
+            fit.relative = max(fit.relative, min(usual, peak(excess / scale)))
+            fit.absolute = max(fit.absolute, cancelled.max().item())
+            fit.absolute_per_operand = max(fit.absolute_per_operand, peak(cancelled / self._operand(block)))
+        return fit
+
+
+def _column_peaks(matrix: torch.Tensor) -> torch.Tensor | None:
+    if len(matrix) < SHORTEST_ROW:
+        return None
+    peaks = torch.zeros(matrix.shape[1], dtype=matrix.dtype.to_real())
+    for block in blocks(matrix):
+        peaks[block[1]] = torch.maximum(peaks[block[1]], finite_magnitude(matrix[block]).amax(dim=0))
+    return peaks

@@ -1,0 +1,79 @@
+"""Scores one output, asking for costlier evidence only while it is over budget."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+
+from bench_functions.api import Kind
+from checker.records import Score, Status
+from checker.scoring import standards
+from checker.scoring.budget import Assessment, assess
+from checker.scoring.causes import likely_cause
+from checker.scoring.evidence import Evidence, Expectation
+from checker.scoring.picture import draw_picture
+from checker.scoring.precision import dtype_name, is_inexact
+
+# `msprobe` is one of these, by the dump's framework.
+MSPROBE_RULES = ("msprobe mindspore", "msprobe pytorch")
+
+
+def score_output(index: int, tested: torch.Tensor, looks: Iterable[Expectation], standard: str = "budget") -> Score:
+    """`looks` yields ever better informed expectations; the first has the bench alone."""
+    for expected in looks:
+        assessment = assess(tested, expected)
+        ratios_need_control = standard.startswith("L") and expected.control is None and is_inexact(tested)
+        if (assessment.status is Status.PASS and not ratios_need_control) or standard in MSPROBE_RULES:
+            break
+    dtypes = dtype_name(expected.bench.dtype), dtype_name(tested.dtype)
+    score = Score(index, assessment.status, *dtypes, tuple(tested.shape), assessment.metrics)
+    # No standard accepts a wrong integer, or a NaN where there should be none.
+    beyond_any_standard = not is_inexact(tested) or _finiteness_differs(tested, expected, assessment)
+    if standard != "budget" and not beyond_any_standard:
+        score.status, score.message = _apply(standard, tested, expected, assessment)
+    if score.status.is_finding and assessment.status.is_finding:
+        assessment = assess(tested, expected, keep_shares=True)
+        assert assessment.share is not None
+        evidence = Evidence(tested, expected.bench, assessment.share, expected.kind, expected.operands)
+        if not score.message:
+            score.status, score.message = assessment.status, _describe(evidence, assessment)
+        score.cause, score.picture = likely_cause(evidence), draw_picture(evidence)
+    return score
+
+
+def _finiteness_differs(tested: torch.Tensor, expected: Expectation, assessment: Assessment) -> bool:
+    if assessment.metrics.budget_share < math.inf:
+        return False
+    return not torch.equal(tested.isfinite(), expected.bench.to(tested.dtype).isfinite())
+
+
+def _apply(standard: str, tested: torch.Tensor, expected: Expectation, assessment: Assessment) -> standards.Ruling:
+    if standard == MSPROBE_RULES[0]:
+        return standards.msprobe_mindspore(assessment.metrics)
+    if standard == MSPROBE_RULES[1]:
+        return standards.msprobe_pytorch(tested, expected.bench, assessment.metrics)
+    if expected.kind in (Kind.EXACT, Kind.RANKING):
+        return assessment.status, ""
+    control = expected.bench if expected.control is None else expected.control
+    return standards.error_ratios(standard, tested, expected.bench, control)
+
+
+def _describe(evidence: Evidence, assessment: Assessment) -> str:
+    share, count = evidence.share, evidence.share.numel()
+    wrong = int((share > 1).count_nonzero())
+    where = tuple(int(axis) for axis in _position(int(share.argmax()), share.shape))
+    tested, bench = evidence.tested[where].item(), evidence.bench[where].item()
+    worst = f"{list(where)} is {_number(tested)}, expected {_number(bench)}"
+    if share[where] < math.inf:
+        worst += f" within {abs(tested - bench) / share[where].item():.3g}"
+    if wrong:
+        return f"{wrong} of {count} elements are wrong; the worst, at {worst}"
+    return f"the RMS error of its {count} elements is {assessment.rms_share:.3g} times the limit; the worst, at {worst}"
+
+
+def _position(flat: int, shape: torch.Size) -> list[int]:
+    return [flat // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
+
+
+def _number(value: complex) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.9g}"
