@@ -41,3 +41,7 @@ def tensors(value: Any) -> Iterator[torch.Tensor]:
 def is_integer(value: Any) -> bool:
     """Whether a value is a tensor of integers; masks are not."""
     return torch.is_tensor(value) and not (value.is_floating_point() or value.is_complex() or value.dtype == torch.bool)
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)

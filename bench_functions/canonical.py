@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from bench_functions.api import Arguments
-from bench_functions.arguments import DIM, INPUT, Arg, is_integer
+from bench_functions.arguments import DIM, INPUT, Arg, is_integer, widened
 
 Canonical = Callable[[Arguments, list[Any]], list[Any]]
 
 
-def pointed_at(source: Tensor, index: Tensor, dim: int | None, distinct: bool = False) -> Tensor:
+def pointed_at(source: Tensor, index: Tensor, dim: int | None, distinct: bool = False, running: bool = False) -> Tensor:
     """The values that indices point at. A bad index gives a value that no right answer holds."""
     source = source.detach().to(index.device)
     if not source.is_floating_point():
@@ -22,6 +22,8 @@ def pointed_at(source: Tensor, index: Tensor, dim: int | None, distinct: bool = 
     else:
         lines = (index if index.ndim == source.ndim else index.unsqueeze(dim)).long()
     valid = (lines >= 0) & (lines < source.shape[dim])
+    if running:
+        valid &= lines < torch.ones_like(lines).cumsum(dim)
     if distinct:
         ordered, order = lines.sort(dim=dim, stable=True)
         repeated = ordered.diff(dim=dim, prepend=ordered.narrow(dim, 0, min(1, lines.shape[dim])) - 1) == 0
@@ -42,12 +44,14 @@ def ranked(
     source: Arg = INPUT,
     output: int = 1,
     distinct: bool = False,
+    running: bool = False,
     stable: Arg | None = None,
     ordered: Arg | None = None,
 ) -> Canonical:
     """Replaces the indices in one output, where the call has it, with the values that they point at.
 
-    `distinct`: no index may repeat. `stable`: the argument that fixes the order of ties, and so the indices.
+    `distinct`: no index may repeat. `running`: none may point past its own position.
+    `stable`: the argument that fixes the order of ties, and so the indices.
     `ordered`: the argument that, when false, leaves the order of the results open.
     """
 
@@ -59,7 +63,7 @@ def ranked(
         if ordered and not ordered(arguments):
             order = outputs[0].argsort(dim=-1 if axis is None else axis)
             outputs = [tensor.gather(-1 if axis is None else axis, order) for tensor in outputs]
-        outputs[output] = pointed_at(source(arguments), outputs[output], axis, distinct)
+        outputs[output] = pointed_at(source(arguments), outputs[output], axis, distinct, running)
         return outputs
 
     return canonical
@@ -74,6 +78,38 @@ def pooled(dimensions: int, source: Arg = INPUT) -> Canonical:
         values, index = outputs
         picked = pointed_at(source(arguments).flatten(-dimensions), index.flatten(-dimensions), -1)
         return [values, picked.reshape(index.shape)]
+
+    return canonical
+
+
+def unique_values(ordered: Arg) -> Canonical:
+    """Sorts the values where the call leaves their order open; the inverse and the counts follow."""
+
+    def canonical(arguments: Arguments, outputs: list[Any]) -> list[Any]:
+        values, *others = outputs
+        if ordered(arguments) or values.ndim != 1:
+            return outputs
+        order = values.argsort()
+        if others and arguments.get(2, "return_inverse"):
+            return [values[order], pointed_at(values, others[0], None), *(counts[order] for counts in others[1:])]
+        return [values[order], *(counts[order] for counts in others)]
+
+    return canonical
+
+
+def uncontested(read: Callable[[Tensor, Arguments], Tensor], source: Arg) -> Canonical:
+    """Blanks the elements that an overwriting call writes twice, since either value may win.
+
+    `read` picks from a tensor of the destination's shape the elements that the call writes.
+    """
+
+    def canonical(arguments: Arguments, outputs: list[Any]) -> list[Any]:
+        result, written = outputs[0], source(arguments)
+        if not torch.is_tensor(written) or written.numel() < 2 or result.shape != INPUT(arguments).shape:
+            return outputs
+        targets = read(torch.arange(result.numel()).reshape(result.shape), arguments)
+        contested = targets.flatten().bincount(minlength=result.numel()).reshape(result.shape) > 1
+        return [result.masked_fill(contested.to(result.device), 0)] if contested.any() else outputs
 
     return canonical
 
@@ -109,7 +145,7 @@ def svd_factors(u: int = 0, s: int = 1, v: int = 2, transposed: bool = False) ->
         if len(outputs) < 3 or outputs[u] is None or outputs[u].ndim < 2:
             return outputs
         rank = outputs[s].shape[-1]
-        left, right = _precise(outputs[u]), _precise(outputs[v].mH if transposed else outputs[v])
+        left, right = widened(outputs[u]), widened(outputs[v].mH if transposed else outputs[v])
         forms = list(outputs)
         forms[u] = ((left[..., :rank] * outputs[s].unsqueeze(-2)) @ right[..., :rank].mH).to(outputs[u].dtype)
         forms[v] = (right.mH @ right).to(outputs[v].dtype)
@@ -118,14 +154,10 @@ def svd_factors(u: int = 0, s: int = 1, v: int = 2, transposed: bool = False) ->
     return canonical
 
 
-def _precise(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
-
-
 def hermitian_eigenpairs(_: Arguments, outputs: list[Any]) -> list[Any]:
     """The vectors become the matrix that the pairs rebuild."""
     values, vectors = outputs
-    return [values, ((_precise(vectors) * values.unsqueeze(-2)) @ _precise(vectors).mH).to(vectors.dtype)]
+    return [values, ((widened(vectors) * values.unsqueeze(-2)) @ widened(vectors).mH).to(vectors.dtype)]
 
 
 def eigenpairs(_: Arguments, outputs: list[Any]) -> list[Any]:

@@ -26,5 +26,5 @@ def _built_in(framework: str) -> Table:
     if framework in ("pytorch", "mindtorch"):
         from bench_functions import pytorch
 
-        return pytorch.TABLE | fusion.PYTORCH | random_apis.PYTORCH
+        return pytorch.table() | fusion.PYTORCH | random_apis.PYTORCH
     return {}

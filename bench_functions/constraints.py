@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from bench_functions.api import Arguments
-from bench_functions.arguments import DIM, INDEX, INPUT, OTHER, TARGET, Arg, is_integer, tensors
+from bench_functions.arguments import DIM, INDEX, INPUT, OTHER, TARGET, Arg, is_integer, tensors, widened
 
 Constraint = Callable[[Arguments, Generator], None]
 Size = Callable[[Arguments], int]
@@ -170,15 +170,11 @@ def adds_up_to(argument: Arg, total: Callable[[Arguments], int | None]) -> Const
 # Matrices
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
-
-
 def _matrices(argument: Arg, change: Callable[[Tensor], Tensor], square: bool = False) -> Constraint:
     def changed(tensor: Tensor) -> Tensor:
         if tensor.ndim < 2 or is_integer(tensor) or (square and tensor.shape[-1] != tensor.shape[-2]):
             return tensor
-        return change(_widened(tensor).nan_to_num(0, 1, -1))
+        return change(widened(tensor).nan_to_num(0, 1, -1))
 
     return mapped(argument, changed)
 

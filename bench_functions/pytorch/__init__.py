@@ -1,21 +1,124 @@
 """PyTorch's APIs. `FACTS` and `NN_FACTS`, by bare name, are also what other frameworks' rows derive from."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch.nn import functional
 
-from bench_functions.api import Table
-from bench_functions.pytorch.core import FACTS
-from bench_functions.pytorch.nn import FACTS as NN_FACTS
+from bench_functions import constraints
+from bench_functions.api import Api, Arguments, Kind, Reading, Recorded, Table
+from bench_functions.arguments import INPUT
+from bench_functions.pytorch import core, indexing, layers, linalg, nn
+from bench_functions.pytorch.rows import derive
 
-TABLE: Table = {
-    f"{prefix}.{name}": replace(row, reference=getattr(namespace, name))
-    for prefix, namespace, facts in (
-        ("Torch", torch, NN_FACTS | FACTS),
-        ("Tensor", torch.Tensor, NN_FACTS | FACTS),
-        ("Functional", functional, NN_FACTS),
-    )
-    for name, row in facts.items()
-    if callable(getattr(namespace, name, None))
+FACTS = core.FACTS | indexing.FACTS | linalg.FACTS
+NN_FACTS = nn.FACTS
+
+OPERATORS = {
+    **{name: name for name in ("abs", "add", "div", "eq", "ge", "gt", "le", "lt", "matmul", "mul", "ne", "neg")},
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
+    "floordiv": "floor_divide",
+    "invert": "bitwise_not",
+    "lshift": "bitwise_left_shift",
+    "mod": "remainder",
+    "pos": "positive",
+    "pow": "pow",
+    "rshift": "bitwise_right_shift",
+    "sub": "sub",
+    "truediv": "div",
 }
+
+
+def _bound(namespace: Any, facts: Table) -> Table:
+    """The rows that a namespace has, with their in-place forms."""
+    table = {}
+    for name, row in facts.items():
+        if callable(function := getattr(namespace, name, None)):
+            table[name] = row if function is row.reference else derive(row, reference=function)
+        if function := getattr(namespace, f"{name}_", None):
+            table[f"{name}_"] = derive(row, reference=function, mutates=True, autocast=False)
+    return table
+
+
+def _operators() -> Table:
+    facts = {f"__{name}__": FACTS["item"] for name in ("bool", "float", "index", "int", "len", "nonzero")}
+    for operator, name in OPERATORS.items():
+        row = facts[f"__{operator}__"] = derive(FACTS[name], restore=None)
+        facts[f"__i{operator}__"] = derive(row, mutates=True)
+        facts[f"__r{operator}__"] = derive(row, constrain=constraints.nonzero_divisor(INPUT) if row.steps else None)
+    return facts
+
+
+def _foreach() -> Table:
+    known = FACTS | {"copy": FACTS["copy_"], "zero": FACTS["zero_"]}
+    facts = {}
+    for name in vars(torch):
+        if name.startswith("_foreach_") and (row := known.get(name[9:].rstrip("_"))):
+            facts[name] = derive(row, restore=None, canonical=None, mutates=name.endswith("_"))
+    return facts
+
+
+def _norms(arguments: Arguments) -> tuple[bool, bool, bool]:
+    """Whether a call can be `torch.norm`, whether it can be `linalg.norm`, and whether the two then agree."""
+    order, dim = arguments.get(1, "p", "ord"), arguments.get(2, "dim")
+    axes = INPUT(arguments).ndim if dim is None else len(dim) if isinstance(dim, tuple) else 1
+    is_vector_order = not isinstance(order, str) and order is not None
+    refused = is_vector_order and (axes not in (1, 2) or (axes == 2 and abs(order) not in (1, 2, torch.inf)))
+    names = arguments.kwargs.keys()
+    return not names & {"ord", "A"}, not (refused or names & {"p", "input"}), not (is_vector_order and axes == 2)
+
+
+def _namesakes(name: str, plain: Api, namespaced: Api, arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
+    """The dumper drops `linalg` from a name, and some of its functions have a namesake with another meaning."""
+    names, positional = arguments.kwargs.keys(), len(arguments.args)
+    if name == "norm":
+        can_be_plain, can_be_namespaced, alike = _norms(arguments)
+    else:
+        keywords = {"A", "mode", "full_matrices", "driver"}
+        can_be_plain = not (names & keywords or any(isinstance(value, str) for value in arguments.args))
+        can_be_namespaced = not names & {"some", "compute_uv", "increasing"} and (
+            positional <= (2 if name in ("cross", "svd") else 1) or not can_be_plain
+        )
+        alike = name == "qr" or (name == "cross" and "dim" in names)
+    if not can_be_plain:
+        return [Reading(arguments, api=namespaced)]
+    if alike or not can_be_namespaced:
+        return [Reading(arguments)]
+    return [
+        Reading(arguments, f"read as {path}.{name}, since the dump drops the namespace", certain=False, api=api)
+        for path, api in (("torch", plain), ("torch.linalg", namespaced))
+    ]
+
+
+def _functions() -> Table:
+    table = _bound(torch, NN_FACTS | FACTS | _foreach()) | layers.FACTS
+    for space, facts in (("linalg", linalg.LINALG), ("fft", linalg.FFT), ("special", linalg.SPECIAL)):
+        for name, row in facts.items():
+            table[f"{space}.{name}"] = row = derive(row, path=f"torch.{space}.{name}")
+            if name not in table or name == "lu":
+                table[name] = row
+    for name in ("cross", "diagonal", "norm", "qr", "svd", "vander"):
+        table[name] = derive(table[name], restore=partial(_namesakes, name, table[name], table[f"linalg.{name}"]))
+    return table
+
+
+def _methods() -> Table:
+    def as_array(tensor: torch.Tensor, force: bool = False) -> torch.Tensor:
+        return torch.from_numpy(tensor.numpy(force=True))
+
+    table = _bound(torch.Tensor, NN_FACTS | FACTS | _operators())
+    return table | {"numpy": Api(lambda tensor, force=False: tensor.detach(), Kind.EXACT, path=as_array)}
+
+
+@cache
+def table() -> Table:
+    functions = _functions()
+    groups = {
+        "Torch": functions,
+        "Tensor": _methods(),
+        "Functional": _bound(functional, NN_FACTS) | {n: row for n, row in NN_FACTS.items() if row.restore},
+        "VF": {name: row for name, row in functions.items() if name.startswith(("gru", "lstm", "rnn_"))},
+    }
+    return {f"{prefix}.{name}": row for prefix, rows in groups.items() for name, row in rows.items()}

@@ -1,57 +1,144 @@
 """What the functions of `torch.nn.functional` mean, by bare name."""
 
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import wraps
+from typing import Any
 
-import torch
+from torch import Generator, Tensor
 from torch.nn import functional
 
 from bench_functions import canonical, constraints
-from bench_functions.api import Kind, Table
+from bench_functions.api import Api, Arguments, Kind, Reading, Recorded, Table
 from bench_functions.arguments import INPUT, TARGET, Arg
-from bench_functions.constraints import all_of, class_targets, indices_in_range, probabilities, signs, size_along
-from bench_functions.pytorch.rows import rows
+from bench_functions.constraints import (
+    Constraint,
+    all_of,
+    class_targets,
+    indices_in_range,
+    non_negative,
+    probabilities,
+    rewrite,
+    signs,
+    size_along,
+)
+from bench_functions.pytorch.rows import Rows, switched
 
-_rows = partial(rows, (functional, torch))
-exact = partial(_rows, kind=Kind.EXACT)
-pointwise = partial(_rows, kind=Kind.POINTWISE)
-rowwise = partial(_rows, kind=Kind.ROWWISE, composite=True)
-summing = partial(_rows, kind=Kind.SUMMING, composite=True)
+rows = Rows(functional)
 
-_PRODUCTS = """bilinear conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d linear"""
+_PRODUCTS = "bilinear conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d linear"
 _POOLS = """adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d avg_pool1d avg_pool2d avg_pool3d lp_pool1d
     lp_pool2d lp_pool3d"""
-_LOSSES = """huber_loss l1_loss mse_loss multilabel_soft_margin_loss poisson_nll_loss smooth_l1_loss soft_margin_loss
-    binary_cross_entropy_with_logits triplet_margin_loss triplet_margin_with_distance_loss"""
-_CLASSES = class_targets(ignore_index=Arg(4, "ignore_index", default=-100))
+_LOSSES = """binary_cross_entropy_with_logits huber_loss l1_loss mse_loss multilabel_soft_margin_loss poisson_nll_loss
+    smooth_l1_loss soft_margin_loss triplet_margin_loss triplet_margin_with_distance_loss"""
+_TABLE_ROWS = indices_in_range(INPUT, size_along(0, Arg(1, "weight")))
+_RUNNING_VARIANCE = non_negative(Arg(2, "running_var"))
+
+
+def bag_offsets(indices: Arg, include_last: Arg) -> Constraint:
+    def change(offsets: Tensor, arguments: Arguments, _: Generator) -> Tensor:
+        count = indices(arguments).numel()
+        offsets = offsets.clamp(0, count).sort().values
+        if include_last(arguments):
+            offsets[-1] = count
+        offsets[0] = 0
+        return offsets
+
+    return rewrite(Arg(2, "offsets"), change)
+
+
+def _labels_but_blank(labels: Tensor, arguments: Arguments, _: Generator) -> Tensor:
+    classes, blank = Arg(0, "log_probs")(arguments).shape[-1], arguments.get(4, "blank", default=0)
+    labels = constraints.wrapped(labels, classes)
+    return labels.masked_fill(labels == blank, (blank + 1) % classes)
+
+
+def _joined_labels(arguments: Arguments) -> int | None:
+    labels = Arg(1, "targets")(arguments)
+    return labels.numel() if labels.ndim == 1 else None
+
+
+def _label_sets(labels: Tensor, _: Arguments, generator: Generator) -> Tensor:
+    classes = labels.shape[-1] if labels.ndim else 1
+    return constraints.distinct(labels, classes, -1, generator).masked_fill(labels < 0, -1)
+
+
+def _unpool_indices(unpool: Callable[..., Tensor], dimensions: int) -> Constraint:
+    def change(indices: Tensor, arguments: Arguments, generator: Generator) -> Tensor:
+        indices.zero_()
+        plane = unpool(*arguments.args, **arguments.kwargs).shape[-dimensions:].numel()
+        return constraints.distinct(indices.flatten(-dimensions), plane, -1, generator).reshape(indices.shape)
+
+    return rewrite(Arg(1, "indices"), change)
+
+
+def _fractional_pool(pool: Callable[..., Any], dimensions: int) -> Api:
+    """The pooling regions are drawn at random, unless the call says where they lie."""
+    samples = Arg(5, "_random_samples")
+
+    @wraps(pool)
+    def fixed(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        arguments = Arguments([input, *args], kwargs)
+        if samples(arguments) is None:
+            planes = (1, *input.shape[:-dimensions])[-2:]
+            samples.set(arguments, input.new_full((*planes, dimensions), 0.3125))
+        return pool(*arguments.args, **arguments.kwargs)
+
+    def restore(arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
+        if samples(arguments) is not None:
+            return [Reading(arguments)]
+        return [Reading(arguments, "the random pooling regions are fixed", False, replace(row, path=fixed))]
+
+    constrain = constraints.within(samples, 0, 0.99)
+    row = Api(fixed, Kind.RANKING, Kind.SUMMING, constrain, restore, canonical.pooled(dimensions))
+    return row
+
 
 FACTS: Table = {
-    **exact("channel_shuffle hardshrink hardtanh pixel_shuffle pixel_unshuffle relu relu6 threshold"),
-    **exact("pad unfold", gradient=Kind.SUMMING),
-    **exact("one_hot", constrain=constraints.non_negative(Arg(0, "tensor"))),
-    **exact("embedding", gradient=Kind.SUMMING, constrain=indices_in_range(INPUT, size_along(0, Arg(1, "weight")))),
-    **pointwise("celu elu gelu glu leaky_relu logsigmoid mish prelu selu sigmoid silu softsign tanh"),
-    **pointwise("hardsigmoid hardswish softplus softshrink tanhshrink"),
-    **pointwise("softmax softmin", gradient=Kind.ROWWISE, composite=True),
-    **rowwise("group_norm layer_norm local_response_norm log_softmax normalize rms_norm"),
-    **rowwise("batch_norm", mutates=True, constrain=constraints.non_negative(Arg(2, "running_var"))),
-    **rowwise("instance_norm", mutates=True, constrain=constraints.non_negative(Arg(2, "running_var"))),
-    **summing(_PRODUCTS, autocast=True),
-    **summing(_POOLS),
-    **summing(_LOSSES),
-    **summing("affine_grid cosine_similarity fold pairwise_distance pdist"),
-    **summing("grid_sample interpolate upsample upsample_bilinear upsample_nearest"),
-    **summing("cross_entropy nll_loss", constrain=_CLASSES),
-    **summing("multi_margin_loss", constrain=class_targets()),
-    **summing("binary_cross_entropy", constrain=all_of(probabilities(), probabilities(TARGET))),
-    **summing("kl_div"),
-    **summing("gaussian_nll_loss", constrain=constraints.non_negative(Arg(2, "var"))),
-    **summing("hinge_embedding_loss", constrain=signs(TARGET)),
-    **summing("cosine_embedding_loss margin_ranking_loss", constrain=signs(Arg(2, "target"))),
+    **rows.exact("channel_shuffle hardshrink hardtanh pixel_shuffle pixel_unshuffle relu relu6 threshold"),
+    **rows.exact("pad unfold", gradient=Kind.SUMMING),
+    **rows.exact("one_hot", constrain=non_negative(Arg(0, "tensor"))),
+    **switched(
+        rows.exact("embedding", gradient=Kind.SUMMING, constrain=_TABLE_ROWS),
+        Arg(3, "max_norm"),
+        kind=Kind.ROWWISE,
+        mutates=True,
+    ),
+    **rows.pointwise("celu elu gelu glu leaky_relu logsigmoid mish prelu selu sigmoid silu softsign tanh"),
+    **rows.pointwise("hardsigmoid hardswish softplus softshrink"),
+    **rows.pointwise("softmax softmin", gradient=Kind.ROWWISE, composite=True),
+    **rows.rowwise("group_norm layer_norm local_response_norm log_softmax normalize rms_norm tanhshrink"),
+    **rows.rowwise("batch_norm instance_norm", mutates=True, constrain=_RUNNING_VARIANCE),
+    **rows.summing(_PRODUCTS, autocast=True),
+    **rows.summing(_POOLS),
+    **rows.summing(_LOSSES),
+    **rows.summing("affine_grid cosine_similarity fold kl_div pairwise_distance pdist"),
+    **rows.summing("grid_sample interpolate upsample upsample_bilinear upsample_nearest"),
+    **rows.summing(
+        "embedding_bag", mutates=True, constrain=all_of(_TABLE_ROWS, bag_offsets(INPUT, Arg(9, "include_last_offset")))
+    ),
+    **rows.summing(
+        "cross_entropy nll_loss", constrain=class_targets(ignore_index=Arg(4, "ignore_index", default=-100))
+    ),
+    **rows.summing("multi_margin_loss", constrain=class_targets()),
+    **rows.summing("multilabel_margin_loss", constrain=rewrite(TARGET, _label_sets)),
+    **rows.summing("binary_cross_entropy", constrain=all_of(probabilities(), probabilities(TARGET))),
+    **rows.summing("gaussian_nll_loss", constrain=non_negative(Arg(2, "var"))),
+    **rows.summing("hinge_embedding_loss", constrain=signs(TARGET)),
+    **rows.summing("cosine_embedding_loss margin_ranking_loss", constrain=signs(Arg(2, "target"))),
+    **rows.summing(
+        "ctc_loss",
+        constrain=all_of(
+            constraints.normalised(Arg(0, "log_probs"), log=True),
+            rewrite(Arg(1, "targets"), _labels_but_blank),
+            constraints.adds_up_to(Arg(3, "target_lengths"), _joined_labels),
+        ),
+    ),
 }
 for _n in (1, 2, 3):
-    FACTS |= _rows(
-        f"max_pool{_n}d max_pool{_n}d_with_indices adaptive_max_pool{_n}d adaptive_max_pool{_n}d_with_indices",
-        Kind.RANKING,
-        gradient=Kind.SUMMING,
-        canonical=canonical.pooled(_n),
-    )
+    _names = f"max_pool{_n}d max_pool{_n}d_with_indices adaptive_max_pool{_n}d adaptive_max_pool{_n}d_with_indices"
+    FACTS |= rows.ranking(_names, gradient=Kind.SUMMING, canonical=canonical.pooled(_n))
+    FACTS |= rows.exact(f"max_unpool{_n}d", constrain=_unpool_indices(getattr(functional, f"max_unpool{_n}d"), _n))
+for _n in (2, 3):
+    for _name in (f"fractional_max_pool{_n}d", f"fractional_max_pool{_n}d_with_indices"):
+        FACTS[_name] = _fractional_pool(getattr(functional, _name), _n)

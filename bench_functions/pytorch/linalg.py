@@ -1,0 +1,81 @@
+"""Matrix functions, and the namespaces `torch.linalg`, `torch.fft` and `torch.special`."""
+
+import torch
+
+from bench_functions import canonical
+from bench_functions.api import Arguments, Kind, Table
+from bench_functions.arguments import INPUT, Arg
+from bench_functions.constraints import (
+    all_of,
+    dominant_diagonal,
+    pivots,
+    positive_definite,
+    well_conditioned,
+    when,
+)
+from bench_functions.pytorch.rows import Rows
+
+rows = Rows(torch, torch.Tensor)
+linalg = Rows(torch.linalg)
+special = Rows(torch.special)
+
+_REGULAR = well_conditioned()
+_DEFINITE = positive_definite()
+
+
+def _uses_singular_values(arguments: Arguments) -> bool:
+    return arguments.get(1, "ord") in ("nuc", 2, -2)
+
+
+FACTS: Table = {
+    **rows.summing("det inverse logdet lu matrix_power pinverse slogdet", constrain=_REGULAR),
+    **rows.summing("geqrf matrix_exp orgqr ormqr"),
+    **rows.summing("cholesky", constrain=_DEFINITE),
+    **rows.summing("cholesky_inverse", constrain=dominant_diagonal(INPUT, Arg(1, "upper"))),
+    **rows.summing("cholesky_solve", constrain=dominant_diagonal(Arg(1, "input2"), Arg(2, "upper"))),
+    **rows.summing("triangular_solve", constrain=dominant_diagonal(Arg(1, "A"))),
+    **rows.summing("lu_solve", constrain=all_of(dominant_diagonal(Arg(1, "LU_data")), pivots(Arg(2, "LU_pivots")))),
+    **rows.exact("lu_unpack", constrain=pivots(Arg(1, "LU_pivots"))),
+    **rows.summing("qr", constrain=_REGULAR, canonical=canonical.qr_factors),
+    **rows.summing("svd", constrain=_REGULAR, canonical=canonical.svd_factors()),
+}
+
+LINALG: Table = {
+    **linalg.exact("diagonal"),
+    **linalg.exact("matrix_rank", constrain=when(Arg(None, "hermitian"), _DEFINITE, _REGULAR)),
+    **linalg.pointwise("vander", gradient=Kind.SUMMING),
+    **linalg.summing("matmul multi_dot vecdot", autocast=True),
+    **linalg.summing("cross householder_product matrix_exp norm tensorinv tensorsolve vector_norm"),
+    **linalg.summing("matrix_norm", constrain=when(_uses_singular_values, _REGULAR)),
+    **linalg.summing("cond det inv inv_ex lu lu_factor lu_factor_ex matrix_power slogdet", constrain=_REGULAR),
+    **linalg.summing("solve solve_ex svdvals", constrain=_REGULAR),
+    **linalg.summing("pinv", constrain=when(Arg(None, "hermitian"), _DEFINITE, _REGULAR)),
+    **linalg.summing("cholesky cholesky_ex eigvalsh ldl_factor ldl_factor_ex", constrain=_DEFINITE),
+    **linalg.summing("solve_triangular", constrain=dominant_diagonal()),
+    **linalg.summing("lu_solve", constrain=all_of(dominant_diagonal(Arg(0, "LU")), pivots(Arg(1, "pivots")))),
+    **linalg.summing("lstsq", constrain=_REGULAR, canonical=canonical.only(0)),
+    **linalg.summing("qr", constrain=_REGULAR, canonical=canonical.qr_factors),
+    **linalg.summing("svd", constrain=_REGULAR, canonical=canonical.svd_factors(transposed=True)),
+    **linalg.summing("eigh", constrain=_DEFINITE, canonical=canonical.hermitian_eigenpairs),
+    **linalg.summing("eig eigvals", constrain=_DEFINITE, canonical=canonical.eigenpairs),
+}
+
+FFT: Table = {
+    **Rows(torch.fft).exact("fftshift ifftshift"),
+    **Rows(torch.fft).pointwise("fftfreq rfftfreq"),
+    **Rows(torch.fft).summing(
+        " ".join(f"{form}fft{rank}" for form in ("", "i", "r", "ir", "h", "ih") for rank in ("", "2", "n"))
+    ),
+}
+
+SPECIAL: Table = {
+    **special.pointwise(
+        """digamma entr erf erfc erfcx erfinv exp2 expit expm1 gammainc gammaincc gammaln i0 i0e i1 i1e log1p log_ndtr
+        logit modified_bessel_i0 modified_bessel_i1 modified_bessel_k0 modified_bessel_k1 ndtr ndtri polygamma psi
+        scaled_modified_bessel_k0 scaled_modified_bessel_k1 sinc xlog1py xlogy zeta"""
+    ),
+    **special.pointwise("softmax", gradient=Kind.ROWWISE, composite=True),
+    **special.rowwise("airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 log_softmax multigammaln spherical_bessel_j0"),
+    **special.summing("logsumexp"),
+    **special.exact("round"),
+}
