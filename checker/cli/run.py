@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import sys
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 
@@ -62,7 +63,7 @@ def print_summary(run: Run) -> int:
     return summary.exit_status
 
 
-def run_check(args: argparse.Namespace, how_to_resume: str) -> Run:
+def run_check(args: argparse.Namespace, how_to_resume: str, on_start: Callable[[], None] = lambda: None) -> Run:
     from tqdm import tqdm
 
     from checker.runner.check import check
@@ -74,6 +75,7 @@ def run_check(args: argparse.Namespace, how_to_resume: str) -> Run:
     def show_progress(done: int, total: int) -> None:
         nonlocal bar
         if bar is None:
+            on_start()
             live = sys.stderr.isatty()  # a log gets a line now and then
             bar = tqdm(total=total, initial=done, unit="call", disable=args.quiet, mininterval=0.1 if live else 10)
         bar.total = total

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from checker.dump.dtypes import spell_dtype
 from checker.records import Row, Run, Score, Verdict
 from checker.reports.folder import details_csv, result_csv
 from checker.reports.tables import cell, cells, write_lines
@@ -84,7 +85,11 @@ def _score_cells(score: Score, row: Row) -> str:
     failed = score.status.is_finding
     return cells(
         (
-            *(_spelled(score.bench_dtype), _spelled(score.tested_dtype), tuple(score.shape)),
+            *(
+                spell_dtype(score.bench_dtype, "mindspore"),
+                spell_dtype(score.tested_dtype, "mindspore"),
+                tuple(score.shape),
+            ),
             *((m.cosine, m.max_abs_error, m.max_relative_error) if m else (None,) * 3),
             *(score.status.value, score.message),
             *((m.rms_error, m.max_ulp_error, m.budget_share) if m else (None,) * 3),
@@ -92,10 +97,3 @@ def _score_cells(score: Score, row: Row) -> str:
             *((describe_site(row.site), row.result.repro) if failed else (None, None)),
         )
     )
-
-
-def _spelled(dtype: str) -> str:
-    """As MindSpore spells a tensor's dtype; the types of other outputs (`int`, `tuple`) stay as they are."""
-    if dtype != "bool" and not any(map(str.isdigit, dtype)):
-        return dtype
-    return dtype.capitalize().replace("Bfloat", "BFloat").replace("Uint", "UInt")

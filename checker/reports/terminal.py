@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from checker.dump.names import printable
 from checker.records import SkipReason, Status
 from checker.reports.folder import details_csv, result_csv
 from checker.reports.summary import ApiFindings, Skips, Summary
@@ -28,7 +29,7 @@ def format_summary(summary: Summary, colour: bool = False) -> str:
 
 
 def _shortened(line: str) -> str:
-    return one_line(line if len(line) <= _LONGEST_LINE else line[: _LONGEST_LINE - 3] + "...")
+    return printable(one_line(line), _LONGEST_LINE)
 
 
 def _finding_lines(group: ApiFindings) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import re
 
 from checker.dump.model import Site
+from checker.dump.names import printable
 
 _LINE_BREAKS = re.compile(r"[\t\n\r]+")
 
@@ -11,7 +12,7 @@ def one_line(text: str) -> str:
     """Text from a dump or a kernel with no line breaks, terminal escapes or characters that XML forbids."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in _LINE_BREAKS.sub(" ", text))
+    return printable(_LINE_BREAKS.sub(" ", text), limit=len(text))
 
 
 def count(number: int, noun: str) -> str:

@@ -1,0 +1,110 @@
+"""msprobe's `acc_check`, `multi_acc_check`, `run_ut` and `multi_run_ut`, as other spellings of `apicheck run`."""
+
+import argparse
+import csv
+import glob
+import sys
+from pathlib import Path
+
+from checker.cli.run import add_options, print_summary, run_check
+from checker.errors import InputError
+from checker.records import Run
+from checker.reports.baseline import read_json
+from checker.reports.folder import SUMMARY, details_csv, latest, lock, result_csv, writing
+from checker.reports.msprobe_csv import DETAILS_HEADER, RESULT_HEADER
+from checker.reports.stored import read_csv, read_results
+from checker.reports.tables import write_csv
+
+_RESUME = "Add -csv_path with the run's accuracy_checking_result_*.csv to the same command to finish it."
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-api_info", "--api_info_file", dest="dump", type=Path, required=True, metavar="DUMP", help="the dump")
+    add("-o", "--out_path", dest="out", type=Path, default=Path(), metavar="DIR", help="results folder (default: ./)")
+    add("-csv_path", "--result_csv_path", type=Path, metavar="FILE", help="finish the run of this result CSV")
+    add("-save_error_data", action="store_true", help="as --save-error-data")
+    add("-d", "--device", dest="ids", type=int, nargs="+", default=[0], metavar="ID", help="accelerators (default: 0)")
+    add("-n", "--num_splits", dest="workers", type=int, metavar="N", help="as --workers")
+    add("-config", "--config_path", type=Path, metavar="FILE", help="config.json with a white_list and a black_list")
+    add("-f", "--filter_api", action="store_true", help="no effect: calls that are alike are merged anyway")
+    add("-j", "--jit_compile", action="store_true", help="no effect: kernels run as the framework's defaults have them")
+    add_options(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    ids = args.ids if args.command.startswith("multi") else args.ids[:1]
+    args.device = "auto:" + ",".join(map(str, ids))
+    if args.config_path:
+        _apply_config(args)
+    if args.jit_compile:
+        print("apicheck: -j has no effect; kernels run as the framework's defaults have them.", file=sys.stderr)
+    args.resume = False
+    return print_summary(_finish(args) if args.result_csv_path else _start(args))
+
+
+def _apply_config(args: argparse.Namespace) -> None:
+    path = args.config_path
+    config = read_json(path, "msprobe's config.json")
+    section = config.get("acc_check", config.get("run_ut", {})) if isinstance(config, dict) else None
+    if not isinstance(section, dict):
+        raise InputError(f'{path} must have the form {{"acc_check": {{"white_list": [...], "black_list": [...]}}}}')
+    if section.get("is_online"):
+        raise InputError(f"{path} asks for the online mode, which is not supported; dump to files and check those")
+    for key, option in (("white_list", "include"), ("black_list", "exclude")):
+        names = section.get(key) or []
+        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+            raise InputError(f"{key} in {path} must be a list of API names")
+        setattr(args, option, [*(getattr(args, option) or ()), *map(glob.escape, names)])
+    if args.save_error_data and section.get("error_data_path"):
+        print("apicheck: error_data_path has no effect; see error_data/ beside the results.", file=sys.stderr)
+
+
+def _start(args: argparse.Namespace) -> Run:
+    def name_the_run() -> None:
+        """The rows come when the run ends, but -csv_path needs a file to point at, however the run is stopped."""
+        if marker := latest(args.out):
+            write_csv(result_csv(args.out, marker["timestamp"]), RESULT_HEADER, ())
+
+    return run_check(args, _RESUME, name_the_run)
+
+
+def _finish(args: argparse.Namespace) -> Run:
+    path = args.result_csv_path
+    args.out = folder = path.parent
+    marker = latest(folder)
+    if not marker or marker["command"] != "run" or path != result_csv(folder, marker["timestamp"]):
+        done = set(read_results(path))
+        run = _start(args)
+        _add_missing_rows(path, run, done)
+        return run
+
+    # A finished run is opened again, and its files are written anew from its journal.
+    summary, aside = folder / SUMMARY, folder / f".{SUMMARY}.finished"
+    with lock(folder):
+        if summary.exists():
+            summary.replace(aside)
+    args.resume = True
+    try:
+        return run_check(args, _RESUME)
+    finally:
+        if aside.exists() and not summary.exists():
+            aside.replace(summary)
+        aside.unlink(missing_ok=True)
+
+
+def _add_missing_rows(path: Path, run: Run, done: set[str]) -> None:
+    """Completes the CSV files of a run that left no journal, such as one of msprobe's."""
+    rows = list(read_csv(result_csv(run.folder, run.timestamp)))[1:]
+    _append(path, [row for row in rows if row[0] not in done])
+    details = path.with_name(path.name.replace("result", "details"))
+    header = next(read_csv(details), []) if details != path and details.exists() else []
+    if header and tuple(header) == DETAILS_HEADER[: len(header)]:
+        rows = list(read_csv(details_csv(run.folder, run.timestamp)))[1:]
+        _append(details, [row[: len(header)] for row in rows if row[0].rsplit(".", 3)[0] not in done])
+
+
+def _append(path: Path, rows: list[list[str]]) -> None:
+    with writing(path) as file:
+        file.write(path.read_bytes().decode().rstrip("\r\n") + "\r\n")
+        csv.writer(file).writerows(rows)

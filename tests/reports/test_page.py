@@ -1,0 +1,67 @@
+import shutil
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from checker.dump.model import Site
+from checker.records import ErrorPicture, Row
+from checker.reports.files import write_reports
+from tests.reports.runs import row, run
+
+PICTURE = ErrorPicture([[0.0, 0.5], [8.0, float("inf")]], [1, 0, 1, 0, 1, 0, 0, 0, 0, 0, 0, 1])
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@contextmanager
+def opened(browser, finished):
+    """The page, which must raise no error and load nothing else."""
+    write_reports(finished)
+    page, requests, errors = browser.new_page(), [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("pageerror", lambda error: errors.append(error))
+    page.goto((finished.folder / "report.html").as_uri())
+    yield page
+    page.close()
+    assert (len(requests), errors) == (1, [])
+
+
+def test_a_large_run_can_be_searched_and_filtered(browser, tmp_path):
+    passed = row("Mint.add.0")
+    rows = [Row(f"Mint.add.{n}", passed.api, passed.result, passed.name) for n in range(100_000)]
+    rows += [row("Mint.exp.0", "pass", "error", cause="constant scale", picture=PICTURE), row("Mint.log.0", "warning")]
+    with opened(browser, run(tmp_path, *rows, row("Mint.sin.0", "SKIP"))) as page:
+        assert page.inner_text("#count-pass") == "100,000"
+        assert page.locator("*").count() < 2000
+        assert page.locator(".group summary b").all_inner_texts() == ["Mint.exp", "Mint.log"]
+        pixels = page.evaluate("[...document.querySelector('canvas').getContext('2d').getImageData(0, 0, 2, 2).data]")
+        assert len({tuple(pixels[start : start + 3]) for start in range(0, 16, 4)}) == 4
+
+        page.click("#next")
+        assert page.inner_text("#shown") == "101 to 200 of 100,003"
+        for query, status, expected in [
+            ("ADD.99999", "", ["Mint.add.99999"]),
+            ("", "SKIP", ["Mint.sin.0"]),
+            ("exp", "pass", []),
+            ("constant scale", "", ["Mint.exp.0"]),
+        ]:
+            page.fill("#search", query)
+            page.select_option("#status", status)
+            assert page.locator("#calls td:first-child").all_inner_texts() == expected
+        assert page.locator(".group summary b").all_inner_texts() == ["Mint.exp"]
+
+
+def test_text_from_a_dump_stays_text(browser, tmp_path):
+    text = "</script><!--<img src=x onerror=alert(1)>"
+    bad = replace(row(text + ".0", "error", message=text, cause=text), site=Site(text, 1, code=text))
+    with opened(browser, replace(run(tmp_path, bad, row(text + "x.0", "SKIP")), dump=text)) as page:
+        assert page.locator("img").count() == 0
+        assert page.locator("#calls td").first.inner_text() == text + ".0"
