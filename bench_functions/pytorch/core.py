@@ -33,7 +33,8 @@ _ELEMENTARY = """abs absolute acos acosh add angle arccos arccosh arcsin arcsinh
     sgn sigmoid sin sinc sinh sqrt square sub subtract tan tanh true_divide xlogy"""
 _PRODUCTS = """addbmm addmm addmv addr baddbmm bmm chain_matmul dsmm einsum inner matmul mm mv spmm tensordot"""
 _SUMS = """corrcoef cov cross cumsum cumulative_trapezoid diff dist dot frobenius_norm logcumsumexp logsumexp mean
-    nanmean nansum norm norm_except_dim nuclear_norm std std_mean sum sum_to_size trace trapezoid trapz var var_mean vdot cdist"""
+    nanmean nansum norm norm_except_dim nuclear_norm std std_mean sum sum_to_size trace trapezoid trapz var var_mean
+    vdot cdist"""
 
 _STABLE = Arg(None, "stable")
 _REPEATS = Arg(1, "repeats")
