@@ -1,8 +1,249 @@
-"""Names the likely cause of a finding, where its pattern shows one."""
+"""Names the likely cause of a finding, where its pattern shows one.
 
+Each test states what a cause predicts and checks that on the output; docs/results.md lists them. They work on a
+bounded sample, so only finding the wrong elements takes time in proportion to the tensor.
+"""
+
+import math
+from functools import cached_property
+
+import torch
+
+from bench_functions.api import Kind
+from checker.scoring.blocks import BLOCK_ELEMENTS
 from checker.scoring.evidence import Evidence
+from checker.scoring.precision import precision_of
+
+SAMPLE = 1 << 14
+MOST_SORTED = 1 << 20
+FEW = 8  # fewer values than this fit a pattern by chance
+_NARROWER = (("bfloat16", 7), ("float16", 10), ("float32", 23))  # with their bits after the binary point
+
+
+class Values:
+    """Some elements of an output, in float64."""
+
+    def __init__(self, evidence: Evidence, index: torch.Tensor) -> None:
+        where = torch.unravel_index(index, evidence.share.shape or (1,))
+        self.tested, self.bench, self.share = (
+            torch.atleast_1d(tensor)[where].double() for tensor in (evidence.tested, evidence.bench, evidence.share)
+        )
+        self.where, self.error = where, self.tested - self.bench
+        ulp = precision_of(evidence.tested.dtype).ulp(torch.maximum(self.tested.abs(), self.bench.abs()))
+        if not evidence.tested.is_floating_point():
+            ulp.fill_(0.25)
+        self.limit = (self.error.abs() / self.share).nan_to_num(0, 0).clamp_min(2 * ulp)
+
+    def explained_by(self, model: torch.Tensor) -> bool:
+        """Whether the output would pass, and be far closer, with `model` as the bench."""
+        left = (self.tested - model).abs()
+        return bool((left <= self.limit).double().mean() >= 0.99 and _rms(left) <= _rms(self.error) / 3)
+
+
+class Pattern:
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence, self.dtype, self.size = evidence, evidence.tested.dtype, evidence.share.numel()
+        self.precision, self.shape = precision_of(self.dtype), evidence.share.shape
+        self.random = torch.Generator().manual_seed(0)
+        shares = evidence.share.reshape(-1).split(BLOCK_ELEMENTS)
+        self.count = sum(int((piece > 1).count_nonzero()) for piece in shares)
+        found = [self._thinned((piece > 1).nonzero()[:, 0]) for piece in shares]
+        self.wrong = Values(evidence, torch.cat([index + n * BLOCK_ELEMENTS for n, index in enumerate(found)]))
+
+    def _thinned(self, index: torch.Tensor) -> torch.Tensor:
+        """Its share of the sample, and its first element so that the sample shows where the errors begin."""
+        if self.count <= SAMPLE:
+            return index
+        picks = torch.randint(max(len(index), 1), (math.ceil(len(index) * SAMPLE / self.count),), generator=self.random)
+        return torch.cat([index[:1], index[picks]])
+
+    def sample(self, size: int) -> torch.Tensor:
+        return torch.arange(size) if size <= SAMPLE else torch.randint(size, (SAMPLE,), generator=self.random)
+
+    @cached_property
+    def finite(self) -> Values:
+        """A sample of all the elements that are finite on both sides, right or wrong."""
+        index = self.sample(self.size)
+        return Values(self.evidence, index[Values(self.evidence, index).error.isfinite()])
+
+
+def _rms(values: torch.Tensor) -> float:
+    return values.square().mean().sqrt().item()
+
+
+def _mostly(holds: torch.Tensor) -> bool:
+    return bool(holds.double().mean() >= 0.9)
+
+
+def _saturation(pattern: Pattern) -> str:
+    wrong, dtype = pattern.wrong, pattern.dtype
+    if dtype.is_floating_point:
+        bounds = {sign * torch.finfo(kind).max for kind in (dtype, torch.float16) for sign in (1, -1)}
+    else:
+        bounds = {torch.iinfo(dtype).max, torch.iinfo(dtype).min} - {0}
+    stuck = torch.isin(wrong.tested, torch.tensor(list(bounds), dtype=torch.float64)) & (wrong.bench / wrong.tested > 1)
+    if _mostly(stuck):
+        return f"saturation at the dtype's maximum: values stop at {wrong.tested[stuck].abs().max():.6g}"
+    return ""
+
+
+def _not_finite(pattern: Pattern) -> str:
+    wrong = pattern.wrong
+    if (~wrong.tested.isfinite() & wrong.bench.isfinite()).any():
+        return "NaN or overflow: the result is not finite where it should be"
+    if pattern.count and _mostly(wrong.bench.isnan()):
+        return "NaN is not propagated"
+    return ""
+
+
+def _tail(pattern: Pattern) -> str:
+    """The errors fill the end of the tensor or of one axis, with values unrelated to the right ones."""
+    wrong, shape = pattern.wrong, pattern.shape
+    if not pattern.count or not shape:
+        return ""
+    if pattern.count > 1 and not pattern.finite.tested.any() and not wrong.tested.any():
+        return "output not written: it is all zeros"
+    zeros = not wrong.tested.any()
+    unrelated = pattern.count >= 4 and (wrong.error.abs() / wrong.bench.abs()).median() > 0.5
+    if not (zeros or unrelated):
+        return ""
+    flat = sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(wrong.where))
+    candidates = [
+        (pattern.size, flat, "elements"),
+        *((shape[a], i, f"along axis {a}") for a, i in enumerate(wrong.where)),
+    ]
+    for axis, (size, index, place) in enumerate(candidates, start=-1):
+        length = size - int(index.min())
+        if 2 * length > size:
+            continue
+        if zeros:  # where the bench is near zero, an element that was never written looks right
+            tested = pattern.evidence.tested
+            filled = not (tested.reshape(-1) if axis < 0 else tested.movedim(axis, 0))[size - length :].any()
+        else:
+            filled = pattern.count >= 0.75 * length * pattern.size / size
+        if filled:
+            return f"tail not written: the last {length} of {size} {place}"
+    return ""
+
+
+def _underflow(pattern: Pattern) -> str:
+    wrong = pattern.wrong
+    tiny = wrong.bench.abs() < torch.finfo(pattern.dtype).tiny
+    return "underflow: subnormal results are flushed to zero" if _mostly((wrong.tested == 0) & tiny) else ""
+
+
+def _scale(pattern: Pattern) -> str:
+    values = pattern.finite
+    if len(values.bench.unique()) < 4:
+        return ""
+    weight = (values.bench / values.limit.clamp_min(1e-300)).square()
+    factor = ((values.tested / values.bench).nan_to_num(0, 0, 0) * weight).sum().item() / (weight.sum().item() or 1)
+    if factor and values.explained_by(values.bench * factor):
+        return f"constant scale: the result is {factor:.6g} times the right one"
+    return ""
+
+
+def _offset(pattern: Pattern) -> str:
+    """The error is the same everywhere, or the same at each place along one axis."""
+    values = pattern.finite
+    if len(values.bench.unique()) < FEW:
+        return ""
+    if values.explained_by(values.bench + values.error.mean()):
+        return f"constant offset: {values.error.mean():.6g} is added to every element"
+    for axis, (size, index) in enumerate(zip(pattern.shape, values.where, strict=False)):
+        if len(index) >= FEW * size:
+            means = index.bincount(values.error, size) / index.bincount(minlength=size)
+            if _mostly(means.abs() > 0) and values.explained_by(values.bench + means[index]):
+                return f"constant offset for each index of axis {axis}, as from a missing bias"
+    return ""
+
+
+def _reordered(pattern: Pattern) -> str:
+    tested, bench = pattern.evidence.tested, pattern.evidence.bench
+    if pattern.count < FEW or pattern.size > MOST_SORTED or len(pattern.wrong.bench.unique()) < FEW:
+        return ""
+    left, right = (tensor.to(pattern.dtype).reshape(-1).double() for tensor in (tested, bench))
+    close = 0 if pattern.evidence.kind is Kind.EXACT else 4 * pattern.precision.slack * pattern.precision.eps
+    if abs(left.sum() - right.sum()) > (close + 1e-9) * right.abs().sum():  # spares the sorting
+        return ""
+    same = torch.allclose(left.sort().values, right.sort().values, rtol=close, atol=0)
+    if same and (pattern.wrong.error.abs() / pattern.wrong.bench.abs()).median() > 0.25:
+        return "the right values in the wrong order, as when strides are ignored"
+    return ""
+
+
+def _narrow_result(pattern: Pattern) -> str:
+    """Every value fits a narrower type, and the errors are a few of that type's roundings."""
+    values = pattern.finite
+    for name, bits in _NARROWER:
+        if 2.0**-bits <= pattern.precision.eps:
+            break
+        fits, should_fit = (
+            (side.frexp().mantissa * 2 ** (bits + 1)).frac() == 0
+            for side in (values.tested, values.bench.to(pattern.dtype).double())
+        )
+        # The chance that so many different values would fit by luck is under 2^-16.
+        spare_bits = len(values.bench[~should_fit].unique()) * (-math.log2(pattern.precision.eps) - bits)
+        if (
+            fits.all()
+            and spare_bits >= 16
+            and _mostly(values.error.abs() <= 2.0 ** (3 - bits) * values.bench.abs().clamp_min(_rms(values.bench)))
+        ):
+            return f"{'single' if bits == 23 else 'half'} precision inside: every result is a {name} value"
+    return ""
+
+
+def _rounding_noise(pattern: Pattern) -> str:
+    """Errors all over a sum that are unrelated to each other, and of the size that a narrower type gives."""
+    values, evidence = pattern.finite, pattern.evidence
+    if evidence.kind is not Kind.SUMMING or len(values.error) < FEW or not _rms(values.bench):
+        return ""
+    typical, relative = values.error.abs().median().item(), _rms(values.error) / _rms(values.bench)
+    if typical < _rms(values.error) / 3 or _rank_one(evidence):
+        return ""
+    if pattern.dtype == torch.float32:
+        if 2.0**-14 < relative < 2.0**-9.5:
+            return "TF32/HF32 or half precision inside: the operands keep about 10 bits"
+        return "half precision inside: the operands keep about 7 bits" if 2.0**-9.5 < relative < 2.0**-7.5 else ""
+    # Each of n additions rounds its partial sum, which gives about sqrt(n) roundings of error.
+    terms = max((max(operand.shape, default=1) for operand in evidence.operands), default=1)
+    if pattern.dtype.itemsize == 2 and relative < pattern.precision.eps * math.sqrt(terms) / 2:
+        return "narrow accumulator: the sum is kept in half precision"
+    return ""
+
+
+def _missing_term(pattern: Pattern) -> str:
+    """A reduction's error is its operand's first or last slice; a matrix product's is an outer product."""
+    evidence, values = pattern.evidence, pattern.finite
+    if evidence.kind is not Kind.SUMMING or len(values.error) < 4:
+        return ""
+    for operand in evidence.operands[:1]:
+        for axis, size in enumerate(operand.shape):
+            if size > 1 and operand.numel() == size * pattern.size:
+                last = operand.select(axis, -1).reshape(pattern.shape)[values.where].double()
+                if any(values.explained_by(values.bench - last / divisor) for divisor in (1, size)):
+                    return "the last term of each sum is missing"
+    return "one term of each sum is missing or wrong" if _rank_one(evidence) else ""
+
+
+def _rank_one(evidence: Evidence) -> bool:
+    if evidence.bench.dim() < 2 or min(evidence.bench.shape[-2:]) < FEW:
+        return False
+    corner = (0,) * (evidence.bench.dim() - 2) + (slice(64), slice(64))
+    error = (evidence.tested[corner].double() - evidence.bench[corner]).nan_to_num(0, 0, 0)
+    strengths = torch.linalg.svdvals(error)
+    rows, columns = (error.square().sum(axis) for axis in (0, 1))
+    spread = all(part.median() > part.mean() / 20 for part in (rows, columns))  # one wrong row has rank one too
+    return spread and bool(strengths[0] > 3 * strengths[1:].norm())
 
 
 def likely_cause(evidence: Evidence) -> str:
-    wrong = evidence.tested[evidence.share > 1]
-    return "NaN or overflow" if wrong.numel() and not wrong.isfinite().any() else ""
+    """Empty when no pattern fits."""
+    dtype = evidence.tested.dtype
+    if dtype.is_complex or dtype == torch.bool or (dtype.is_floating_point and dtype.itemsize == 1):
+        return ""
+    pattern = Pattern(evidence)
+    tests = [_saturation, _not_finite, _tail, _scale, _reordered]
+    if dtype.is_floating_point:
+        tests += [_underflow, _narrow_result, _offset, _missing_term, _rounding_noise]
+    return next(filter(None, (test(pattern) for test in tests)), "")
