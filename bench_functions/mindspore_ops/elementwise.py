@@ -1,0 +1,130 @@
+"""Arithmetic, comparisons and activations."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bench_functions.api import Api, Kind, Table
+from bench_functions.constraints import nonzero_divisor
+from bench_functions.mindspore_ops import special
+from bench_functions.mindspore_ops.rows import Function, beside, cast, like, plain, redefined, same
+from bench_functions.pytorch.rows import derive
+
+
+def _either_a_number(function: Function) -> Function:
+    """MindSpore takes a Python number for either operand, where torch wants a tensor."""
+
+    def reference(input: Any, other: Any, **options: Any) -> Tensor:
+        dtype = torch.result_type(input, other)
+        device = next((value.device for value in (input, other) if isinstance(value, Tensor)), None)
+        return function(*(torch.as_tensor(value, dtype=dtype, device=device) for value in (input, other)), **options)
+
+    return reference
+
+
+def each(function: Function, input: Any) -> Any:
+    """For the APIs that take a tensor or a sequence of them."""
+    return function(input) if isinstance(input, Tensor) else tuple(map(function, input))
+
+
+def clip_by_value(input: Any, clip_value_min: Any = None, clip_value_max: Any = None) -> Any:
+    def clip(tensor: Tensor) -> Tensor:
+        tensor = tensor if clip_value_min is None else tensor.maximum(beside(tensor, clip_value_min))
+        return tensor if clip_value_max is None else tensor.minimum(beside(tensor, clip_value_max))
+
+    return each(clip, input)
+
+
+def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    if isinstance(min, Tensor) != isinstance(max, Tensor) and min is not None and max is not None:
+        return input.clamp(min=min).clamp(max=max)
+    return input.clamp(min, max)
+
+
+def heaviside(input: Tensor, values: Tensor) -> Tensor:
+    """Torch's has no gradient."""
+    return torch.where(input == 0, values, (input > 0).to(input.dtype))
+
+
+def population_count(input: Tensor) -> Tensor:
+    bits = torch.arange(8 * input.element_size(), device=input.device)
+    return (input.long().unsqueeze(-1) >> bits & 1).sum(-1).to(torch.uint8)
+
+
+def softmax(input: Tensor, dim: Any = -1, dtype: torch.dtype | None = None) -> Tensor:
+    return input.softmax(dim, dtype=dtype)
+
+
+_BINARY = same(
+    """arctan2 atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor eq fmod ge greater
+    greater_equal gt le less less_equal logical_and logical_or logical_xor lt maximum minimum ne not_equal remainder
+    xlogy"""
+) | {
+    "equal": like("eq"),
+    "floor_mod": like("remainder"),
+    "truncate_mod": like("fmod"),
+    "floor_div": like("floor_divide", partial(torch.div, rounding_mode="floor")),
+    "floor_divide": like("floor_divide", partial(torch.div, rounding_mode="floor")),
+    "truncate_div": like("floor_divide", partial(torch.div, rounding_mode="trunc")),
+    "xdivy": like(
+        "div", lambda x, y: torch.where(x == 0, 0, x / y.where(x != 0, 1)), constrain=nonzero_divisor(), restore=None
+    ),
+    "zeta": like("exp", torch.special.zeta),
+}
+
+TABLE: Table = {
+    **same(
+        """abs absolute acos acosh add angle arccos arccosh arcsin arcsinh arctan arctanh asin asinh atan atanh ceil
+        conj copysign cos cosh deg2rad digamma div divide erf erfc erfinv exp exp2 expm1 float_power floor fmax fmin
+        frac gcd hypot i0 is_complex is_floating_point is_nonzero isclose isfinite isinf isnan isneginf isposinf isreal
+        lcm ldexp lerp lgamma log log10 log1p log2 logaddexp logaddexp2 logical_not logit mul multiply mvlgamma
+        nan_to_num neg negative nextafter polar positive pow rad2deg real reciprocal round rsqrt sgn sigmoid sign
+        signbit sin sinc sinh sqrt square sub subtract tan tanh true_divide trunc view_as_real
+        celu elu glu hardshrink hardsigmoid hardswish logsigmoid mish prelu relu6 selu silu softplus softshrink
+        softsign tanhshrink threshold"""
+    ),
+    **{name: derive(row, reference=_either_a_number(row.reference)) for name, row in _BINARY.items()},
+    **redefined(
+        addcdiv=lambda input, tensor1, tensor2, value=1: input + value * tensor1 / tensor2,
+        addcmul=lambda input, tensor1, tensor2, value=1: input + value * tensor1 * tensor2,
+        clamp=clamp,
+        clip=clamp,
+        gelu=lambda input, approximate="none": functional.gelu(input, approximate=approximate),
+        hardtanh=lambda input, min_val=-1.0, max_val=1.0: clip_by_value(input, min_val, max_val),
+        heaviside=heaviside,
+        igamma=lambda input, other: special.igamma(input, other),
+        igammac=lambda input, other: special.igammac(input, other),
+        imag=lambda input: input.imag if input.is_complex() else torch.zeros_like(input),
+        leaky_relu=lambda input, alpha=0.2: functional.leaky_relu(input, alpha),
+        log_softmax=lambda input, dim=-1: input.log_softmax(dim),
+        polygamma=lambda n, input: torch.polygamma(plain(n), input),
+        relu=lambda input, inplace=False: input.relu(),
+        softmax=softmax,
+        softmin=lambda input, dim=-1, *, dtype=None: softmax(-cast(input, dtype), dim),
+    ),
+    "accumulate_n": like("sum", lambda input: sum(input[1:], input[0])),
+    "addn": like("sum", lambda input: sum(input[1:], input[0])),
+    "approximate_equal": like("isclose", lambda input, other, tolerance=1e-5: (input - other).abs() < tolerance),
+    "bessel_i0": like("i0"),
+    "bessel_i0e": like("i0", torch.special.i0e),
+    "bessel_i1": like("i0", torch.special.i1),
+    "bessel_i1e": like("i0", torch.special.i1e),
+    # These oscillate, so the error near a zero follows the amplitude.
+    "bessel_j0": Api(partial(special.bessel_j, 0), Kind.ROWWISE),
+    "bessel_j1": Api(partial(special.bessel_j, 1), Kind.ROWWISE),
+    "bessel_y0": Api(partial(special.bessel_y, 0), Kind.ROWWISE),
+    "bessel_y1": Api(partial(special.bessel_y, 1), Kind.ROWWISE),
+    "bessel_k0": like("i0", lambda input: special.bessel_k0e(input) * (-input).exp(), composite=True),
+    "bessel_k0e": like("i0", lambda input: special.bessel_k0e(input), composite=True),
+    "bessel_k1": like("i0", lambda input: special.bessel_k1e(input) * (-input).exp(), composite=True),
+    "bessel_k1e": like("i0", lambda input: special.bessel_k1e(input), composite=True),
+    "clip_by_value": like("clamp", clip_by_value),
+    "eps": like("full_like", lambda input: torch.full_like(input, torch.finfo(input.dtype).eps)),
+    "inv": like("reciprocal"),
+    "invert": like("bitwise_not"),
+    "population_count": like("bitwise_not", population_count),
+    "soft_shrink": like("softshrink"),
+}

@@ -1,0 +1,183 @@
+"""Products, factorisations, banded matrices and Fourier transforms."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, linalg
+
+from bench_functions import canonical
+from bench_functions.api import Api, Kind, Table
+from bench_functions.arguments import Arg
+from bench_functions.constraints import all_of, dominant_diagonal, pivots, well_conditioned
+from bench_functions.mindspore_ops.rows import axes, beside, cast, like, plain, redefined, same, spread
+
+
+def dot(input: Tensor, other: Tensor) -> Tensor:
+    """As NumPy's."""
+    return torch.tensordot(input, other, ([-1], [max(other.ndim - 2, 0)]))
+
+
+def batch_dot(x1: Tensor, x2: Tensor, axes: Any = None) -> Tensor:
+    first, second = spread((-1, max(x2.ndim - 2, 1)) if axes is None else axes, 2)
+    left, right = x1.movedim(first, -1), x2.movedim(second, 1)
+    product = left.reshape(len(left), -1, left.shape[-1]) @ right.reshape(*right.shape[:2], -1)
+    return product.reshape(len(left), *(left.shape[1:-1] + right.shape[2:] or (1,)))
+
+
+def tensor_dot(x1: Tensor, x2: Tensor, axes: Any) -> Tensor:
+    return torch.tensordot(x1, x2, axes if isinstance(axes, int) else [list(spread(side)) for side in axes])
+
+
+def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
+    return linalg.cross(input, other, dim=input.shape.index(3) if dim is None else dim)
+
+
+def norm(input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """Of a matrix, an order means the matrix norm."""
+    return linalg.norm(cast(input, dtype), plain(ord), axes(dim), keepdim)
+
+
+def vector_norm(input: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    return linalg.vector_norm(cast(input, dtype), ord, axes(dim), keepdim)
+
+
+def matrix_norm(input: Tensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, **dtype: Any) -> Tensor:
+    return norm(input, ord, dim, keepdim, **dtype)
+
+
+def svd(input: Tensor, full_matrices: bool = False, compute_uv: bool = True) -> Any:
+    u, s, v_transposed = linalg.svd(input, full_matrices=full_matrices)
+    return (s, u, v_transposed.mH) if compute_uv else s
+
+
+def lu_unpack(LU_data: Tensor, LU_pivots: Tensor, unpack_data: bool = True, unpack_pivots: bool = True) -> Any:
+    permutation, lower, upper = torch.lu_unpack(LU_data, LU_pivots.int())
+    return permutation if unpack_pivots else None, *((lower, upper) if unpack_data else (None, None))
+
+
+def stft(
+    input: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor | None = None,
+    center: bool = True,
+    pad_mode: str = "REFLECT",
+    normalized: bool = False,
+    onesided: bool | None = None,
+    return_complex: bool | None = None,
+) -> Tensor:
+    window = input.real.new_ones(win_length or n_fft) if window is None else window
+    output = input.stft(n_fft, hop_length, win_length, window, center, pad_mode.lower(), normalized, onesided, True)
+    if return_complex is None:
+        return_complex = input.is_complex() or window.is_complex()
+    return output if return_complex else torch.view_as_real(output)
+
+
+def _offsets(input: Tensor) -> Tensor:
+    """Of each element of a matrix: the diagonal that it lies on."""
+    rows, columns = (torch.arange(size, device=input.device) for size in input.shape[-2:])
+    return columns - rows.unsqueeze(1)
+
+
+def matrix_band_part(input: Tensor, lower: Any, upper: Any) -> Tensor:
+    offsets = _offsets(input)
+    return input.where(((lower < 0) | (offsets >= -lower)) & ((upper < 0) | (offsets <= upper)), 0)
+
+
+def _band(input: Tensor, k: Any, align: str) -> tuple[list[tuple[int, int, int]], int]:
+    """From the highest diagonal down: its offset, length and place in its packed row. Then the length of those rows."""
+    low, high = spread(k, 2)
+    lengths = {offset: input.diagonal(offset, -2, -1).shape[-1] for offset in range(high, low - 1, -1)}
+    longest, (above, below) = max(lengths.values()), align.split("_")
+    return [
+        (offset, length, (longest - length) * ((above if offset >= 0 else below) == "RIGHT"))
+        for offset, length in lengths.items()
+    ], longest
+
+
+def matrix_diag_part(input: Tensor, k: Any, padding_value: Any, align: str = "RIGHT_LEFT") -> Tensor:
+    band, longest = _band(input, k, align)
+    packed = beside(input, padding_value).expand(*input.shape[:-2], len(band), longest).clone()
+    for row, (offset, length, start) in enumerate(band):
+        packed[..., row, start : start + length] = input.diagonal(offset, -2, -1)
+    return packed.squeeze(-2)
+
+
+def matrix_set_diag(input: Tensor, diagonal: Tensor, k: Any = 0, align: str = "RIGHT_LEFT") -> Tensor:
+    band, longest = _band(input, k, align)
+    packed = diagonal.to(input.dtype).reshape(*input.shape[:-2], len(band), longest)
+    for row, (offset, length, start) in enumerate(band):
+        input = input.diagonal_scatter(packed[..., row, start : start + length], offset, -2, -1)
+    return input
+
+
+def matrix_diag(
+    input: Tensor, k: Any = 0, num_rows: Any = -1, num_cols: Any = -1, padding_value: Any = 0, align: str = "RIGHT_LEFT"
+) -> Tensor:
+    low, high = spread(k, 2)
+    least = input.shape[-1] - min(high, 0), input.shape[-1] + max(low, 0)
+    given = plain((num_rows, num_cols))
+    if given == (-1, -1):
+        given = max(least), max(least)
+    sizes = [fewest if size == -1 else size for size, fewest in zip(given, least, strict=True)]
+    blank = beside(input, padding_value).expand(*input.shape[: -1 if low == high else -2], *sizes).clone()
+    return matrix_set_diag(blank, input, k, align)
+
+
+_FACTORS = Arg(1, "LU_data")
+_SVD = canonical.svd_factors(u=1, s=0)
+_TRANSFORMS = [f"{kind}{rank}" for kind in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft") for rank in ("", "2", "n")]
+
+TABLE: Table = {
+    **same(
+        """addbmm addmm addmv addr bmm cdist cholesky cholesky_inverse cholesky_solve det einsum geqrf ger inner inverse
+        kron logdet matmul matrix_exp matrix_power mm orgqr outer pdist slogdet"""
+    ),
+    **redefined(
+        baddbmm=lambda input, batch1, batch2, beta=1, alpha=1: input.baddbmm(batch1, batch2, beta=beta, alpha=alpha),
+        cross=cross,
+        dot=dot,
+        mv=lambda mat, vec: mat.mv(vec),
+        norm=norm,
+        ormqr=lambda input, tau, other, left=True, transpose=False: input.ormqr(tau, other, left, transpose),
+        qr=lambda input, mode="reduced": linalg.qr(input, mode),
+        trace=lambda input: input.diagonal().sum(),
+    ),
+    "batch_dot": like("bmm", batch_dot),
+    "cond": like("inverse", lambda input, p=None: linalg.cond(input, p)),
+    "eig": like("inverse", lambda input: linalg.eig(input), canonical=canonical.eigenpairs),
+    "eigvals": like("inverse", lambda input: linalg.eigvals(input), canonical=canonical.eigenpairs),
+    "log_matrix_determinant": like("slogdet"),
+    "lstsq": like("inverse", lambda input, A: linalg.pinv(A) @ input, constrain=well_conditioned(Arg(1, "A"))),
+    "lu_solve": like(
+        "inverse",
+        lambda b, LU_data, LU_pivots: linalg.lu_solve(LU_data, LU_pivots.int(), b),
+        constrain=all_of(dominant_diagonal(_FACTORS), pivots(Arg(2, "LU_pivots"))),
+    ),
+    "lu_unpack": Api(lu_unpack, Kind.EXACT, constrain=pivots(Arg(1, "LU_pivots"))),
+    "matrix_band_part": like("tril", matrix_band_part),
+    "matrix_determinant": like("det"),
+    "matrix_diag": like("diag_embed", matrix_diag),
+    "matrix_diag_part": like("diagonal", matrix_diag_part),
+    "matrix_norm": like("norm", matrix_norm),
+    "matrix_set_diag": like("diagonal_scatter", matrix_set_diag),
+    "matrix_solve": like(
+        "inverse",
+        lambda matrix, rhs, adjoint=False: linalg.solve(matrix.mH if adjoint else matrix, rhs),
+        constrain=well_conditioned(Arg(0, "matrix")),
+    ),
+    "pinv": like("pinverse", lambda input, **limits: linalg.pinv(input, **limits)),
+    "stft": like("sum", stft),
+    "svd": like("svd", svd, canonical=_SVD),
+    "tensor_dot": like("tensordot", tensor_dot),
+    "vecdot": like("dot", lambda input, other, *, dim=-1: (input.conj() * other).sum(dim)),
+    "vector_norm": like("norm", vector_norm),
+    **{name: like("sum", getattr(torch.fft, name)) for name in _TRANSFORMS},
+    **{name: like("roll", getattr(torch.fft, name)) for name in ("fftshift", "ifftshift")},
+    **{
+        name: like("linspace", partial(lambda make, n, d=1.0, dtype=None: make(n, d, dtype=dtype), make))
+        for name, make in (("fftfreq", torch.fft.fftfreq), ("rfftfreq", torch.fft.rfftfreq))
+    },
+}

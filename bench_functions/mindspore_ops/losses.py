@@ -1,0 +1,167 @@
+"""Losses. Torch's take `size_average` and `reduce` among their positional arguments; MindSpore's do not."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bench_functions import canonical
+from bench_functions.api import Table
+from bench_functions.arguments import Arg
+from bench_functions.constraints import class_targets
+from bench_functions.mindspore_ops.rows import Function, like, plain, redefined, same
+
+
+def _reordered(name: str, parameters: str, **defaults: Any) -> Table:
+    """Torch's loss, with MindSpore's order of parameters."""
+    function: Function = getattr(functional, name)
+
+    def reference(*args: Any, **kwargs: Any) -> Tensor:
+        return function(**defaults | dict(zip(parameters.split(), args, strict=False)) | kwargs)
+
+    return {name: like(name, reference)}
+
+
+def _reduced(losses: Tensor, reduction: str) -> Tensor:
+    return {"none": torch.clone, "mean": torch.mean, "sum": torch.sum}[reduction](losses)
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    if not target.is_floating_point():
+        return nll_loss(
+            input.log_softmax(min(1, input.ndim - 1)), target, weight, ignore_index, reduction, label_smoothing
+        )
+    return functional.cross_entropy(input, target, weight, reduction=reduction, label_smoothing=label_smoothing)
+
+
+def nll_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    scores = input.movedim(min(1, input.ndim - 1), -1)
+    target = target.reshape(scores.shape[:-1]).long()
+    kept = target != ignore_index
+    classes = target * kept
+    weight = scores.new_ones(scores.shape[-1]) if weight is None else weight
+    losses = -scores.gather(-1, classes.unsqueeze(-1)).squeeze(-1) * weight[classes]
+    if label_smoothing:
+        losses = (1 - label_smoothing) * losses - label_smoothing * (scores * weight).mean(-1)
+    losses = losses.where(kept, 0)
+    return losses.sum() / (weight[classes] * kept).sum() if reduction == "mean" else _reduced(losses, reduction)
+
+
+def kl_div(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
+    """A target that is not positive adds nothing."""
+    positive = target.where(target > 0, 1)
+    losses = (positive * (positive.log() - input)).where(target > 0, 0)
+    return losses.sum() / len(input) if reduction == "batchmean" else _reduced(losses, reduction)
+
+
+def binary_cross_entropy_with_logits(
+    input: Tensor, target: Tensor, weight: Any = None, pos_weight: Any = None, reduction: str = "mean"
+) -> Tensor:
+    """Spelled out, since torch's has no gradient for the weights."""
+    positive = target if pos_weight is None else target * pos_weight
+    losses = -positive * functional.logsigmoid(input) - (1 - target) * functional.logsigmoid(-input)
+    return _reduced(losses if weight is None else losses * weight, reduction)
+
+
+def binary_cross_entropy(input: Tensor, target: Tensor, weight: Any = None, reduction: str = "mean") -> Tensor:
+    losses = functional.binary_cross_entropy(input, target, reduction="none")
+    return _reduced(losses if weight is None else losses * weight, reduction)
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """`eps` bounds the product of the norms, where torch bounds each."""
+    return (x1 * x2).sum(dim) / (x1.norm(dim=dim) * x2.norm(dim=dim)).clamp(min=eps)
+
+
+def multi_margin_loss(
+    input: Tensor, target: Tensor, p: int = 1, margin: float = 1, weight: Any = None, reduction: str = "mean"
+) -> Tensor:
+    return functional.multi_margin_loss(input, target.long(), p, margin, weight, reduction=reduction)
+
+
+def triplet_margin_loss(
+    anchor: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    margin: Any = 1.0,
+    p: int = 2,
+    eps: float = 1e-6,
+    swap: bool = False,
+    reduction: str = "mean",
+) -> Tensor:
+    points = (point.movedim(min(1, point.ndim - 1), -1) for point in (anchor, positive, negative))
+    return functional.triplet_margin_loss(*points, plain(margin), p, eps, swap, reduction=reduction)
+
+
+def ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """The second output is the forward pass's table, of which only a part is defined."""
+    lengths = list(plain(input_lengths)), list(plain(target_lengths))
+    loss = functional.ctc_loss(log_probs, targets.long(), *lengths, blank, reduction, zero_infinity)
+    return loss, log_probs.new_zeros(log_probs.shape[1], len(log_probs), 2 * max(lengths[1]) + 1)
+
+
+def ctc_greedy_decoder(inputs: Tensor, sequence_length: Tensor, merge_repeated: bool = True) -> tuple[Tensor, ...]:
+    """The labels as a sparse matrix (indices, values, shape), then the best path's negated score."""
+    scores, labels = inputs.transpose(0, 1).max(-1)
+    running = torch.arange(len(inputs), device=inputs.device) < sequence_length.unsqueeze(1)
+    kept = running & (labels != inputs.shape[-1] - 1)
+    if merge_repeated:
+        kept[:, 1:] &= labels[:, 1:] != labels[:, :-1]
+    places = torch.stack([kept.nonzero()[:, 0], kept.cumsum(1)[kept] - 1], 1)
+    shape = labels.new_tensor([len(labels), int(kept.sum(1).max())])
+    return places, labels[kept], shape, -scores.where(running, 0).sum(1, keepdim=True)
+
+
+TABLE: Table = {
+    "ctc_greedy_decoder": like("sum", ctc_greedy_decoder, data_shaped=True),
+    "ctc_loss": like("ctc_loss", ctc_loss, canonical=canonical.only(0), data_shaped=True),
+    **same("gaussian_nll_loss huber_loss"),
+    **_reordered("cosine_embedding_loss", "input1 input2 target margin reduction"),
+    **_reordered("hinge_embedding_loss", "input target margin reduction"),
+    **_reordered("l1_loss", "input target reduction"),
+    **_reordered("margin_ranking_loss", "input1 input2 target margin reduction"),
+    **_reordered("mse_loss", "input target reduction"),
+    **_reordered("multilabel_soft_margin_loss", "input target weight reduction"),
+    **_reordered("smooth_l1_loss", "input target beta reduction", reduction="none"),
+    **_reordered("soft_margin_loss", "input target reduction"),
+    **redefined(
+        binary_cross_entropy=binary_cross_entropy,
+        binary_cross_entropy_with_logits=binary_cross_entropy_with_logits,
+        cosine_similarity=cosine_similarity,
+        kl_div=kl_div,
+        multi_margin_loss=multi_margin_loss,
+        multilabel_margin_loss=lambda input, target, reduction="mean": functional.multilabel_margin_loss(
+            input, target.long(), reduction=reduction
+        ),
+        triplet_margin_loss=triplet_margin_loss,
+    ),
+    **{
+        function.__name__: like(
+            "cross_entropy", function, constrain=class_targets(ignore_index=Arg(3, "ignore_index", default=-100))
+        )
+        for function in (cross_entropy, nll_loss)
+    },
+}
