@@ -1,0 +1,5 @@
+"""Rows."""
+
+from bench_functions.api import Table
+
+TABLE: Table = {}

@@ -1,0 +1,6 @@
+"""Rows."""
+
+from bench_functions.api import Table
+
+MINDSPORE: Table = {}
+PYTORCH: Table = {}
