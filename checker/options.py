@@ -8,7 +8,7 @@ from checker.errors import OptionError
 TARGETS = ("mindspore", "pytorch")
 STANDARDS = ("budget", "msprobe", "L0", "L1", "L2")
 PROBES = ("layout", "values", "shapes")
-_DEVICE = re.compile(r"auto|cpu|(npu|cuda)(:[0-9]{1,4}(,[0-9]{1,4})*)?")
+_DEVICE = re.compile(r"cpu|(auto|npu|cuda)(:[0-9]{1,4}(,[0-9]{1,4})*)?")
 
 
 @dataclass(frozen=True)

@@ -104,6 +104,7 @@ class CaseResult:
     backward: Verdict | None = None  # None: the call has no backward record
     notes: list[str] = field(default_factory=list)  # such as inferred attributes
     replayed: bool = False  # the device ran; otherwise recorded outputs were judged, or nothing was
+    signature: str = ""  # for a finding: the arguments in one line, without their statistics
     repro: str | None = None  # the script's path, relative to the results folder
 
     @property

@@ -1,0 +1,81 @@
+"""The one interface to a device. Tensors cross it as torch tensors on the CPU, with the strides to be used."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from bench_functions.api import Api, Arguments
+from checker.dump.model import map_leaves
+from checker.records import Environment, SkipReason
+
+Gradients = list[torch.Tensor | None]
+
+
+class Skip(Exception):
+    """A call, or one direction of it, cannot be judged."""
+
+    def __init__(self, reason: SkipReason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class Execution(Protocol):
+    """A forward pass that has run."""
+
+    outputs: list[Any]  # flat
+
+    def backward(self, incoming: Gradients) -> Gradients:
+        """From one gradient per output to one per tensor among the arguments."""
+
+    def arguments_after(self) -> list[torch.Tensor]:
+        """The device's copies of those tensors as they are now."""
+
+
+class Device(Protocol):
+    environment: Environment
+    shares_bench_kernels: bool
+
+    def forward(self, framework: str, name: str, api: Api, arguments: Arguments, wanted: Sequence[int]) -> Execution:
+        """Runs a call of a dump of `framework` on copies of its tensors; `wanted` ones will need a gradient."""
+
+    def skip_reason(self, error: Exception) -> SkipReason | None:
+        """Whether an error means that the call cannot run here, as opposed to a fault."""
+
+
+def flatten(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, (tuple, list)):
+        return [leaf for item in value for leaf in flatten(item)]
+    return [value]
+
+
+def tensors_of(arguments: Arguments) -> list[torch.Tensor]:
+    return [leaf for leaf in flatten((arguments.args, arguments.kwargs)) if isinstance(leaf, torch.Tensor)]
+
+
+def with_tensors(arguments: Arguments, tensors: Sequence[Any], other: Callable[[Any], Any] = lambda x: x) -> Arguments:
+    """The same arguments with these in place of their tensors, and `other` applied to every other leaf."""
+    supply = iter(tensors)
+
+    def convert(leaf: Any) -> Any:
+        return next(supply) if isinstance(leaf, torch.Tensor) else other(leaf)
+
+    return Arguments(*map_leaves(convert, (arguments.args, arguments.kwargs)))
+
+
+def writes_arguments(api: Api, arguments: Arguments) -> bool:
+    return api.mutates or arguments.kwargs.get("inplace") is True or arguments.kwargs.get("out") is not None
+
+
+def method(name: str) -> Callable[..., Any]:
+    """A Tensor method or property as a function."""
+
+    def call(receiver: Any, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(receiver, name):
+            raise Skip(SkipReason.NO_KERNEL, f"this version of the framework has no Tensor.{name}")
+        member = getattr(receiver, name)
+        return member(*args, **kwargs) if callable(member) else member
+
+    return call

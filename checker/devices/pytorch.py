@@ -1,0 +1,60 @@
+"""PyTorch on the CPU, a CUDA GPU or, through torch_npu, an Ascend NPU."""
+
+import re
+from collections.abc import Sequence
+from contextlib import nullcontext
+from importlib import import_module
+
+import torch
+
+from bench_functions.api import Api, Arguments
+from checker.devices.autograd import TorchExecution, strided_copy
+from checker.devices.base import Execution, Skip, tensors_of, with_tensors, writes_arguments
+from checker.devices.host import cann_versions, processor_name
+from checker.devices.resolve import resolve
+from checker.errors import DeviceError
+from checker.records import Environment, SkipReason
+
+NAMESPACES = {
+    "Torch": ("torch",),
+    "Functional": ("torch.nn.functional",),
+    "VF": ("torch._VF",),
+    "Aten": ("torch.ops.aten",),
+    "NPU": ("torch_npu",),
+}
+_NO_KERNEL = re.compile(
+    r"not implemented|Could not run '|not supported|does not support|doesn't support|only supports?|unsupported", re.I
+)
+
+
+class PyTorchDevice:
+    def __init__(self, kind: str, index: int) -> None:
+        self.shares_bench_kernels = kind == "cpu"
+        versions, name = {"torch": str(torch.__version__)}, processor_name()
+        if kind == "npu":
+            versions |= {"torch_npu": import_module("torch_npu").__version__, **cann_versions()}
+        if kind != "cpu":
+            backend = getattr(torch, kind)
+            if not backend.is_available() or index >= backend.device_count():
+                raise DeviceError(f"torch {torch.__version__} finds no {kind} device {index}")
+            backend.set_device(index)
+            name = backend.get_device_name(index)
+        if kind == "cuda":
+            versions["cuda"] = str(torch.version.cuda)
+        self._device = torch.device("cpu") if kind == "cpu" else torch.device(kind, index)
+        torch.ones(1, device=self._device).cpu()
+        self.environment = Environment("pytorch", kind, name, versions)
+
+    def forward(self, framework: str, name: str, api: Api, arguments: Arguments, wanted: Sequence[int]) -> Execution:
+        if framework == "mindspore":  # the reference is the call's translation to PyTorch
+            function = api.reference
+        elif name.startswith("NPU.") and self._device.type != "npu":
+            raise Skip(SkipReason.NO_KERNEL, "torch_npu operators run only on an NPU")
+        else:
+            function = resolve(name, api, NAMESPACES)
+        copies = with_tensors(arguments, [strided_copy(tensor, self._device) for tensor in tensors_of(arguments)])
+        with nullcontext() if self._device.type == "cpu" else self._device:
+            return TorchExecution(function, copies, wanted, writes_arguments(api, arguments))
+
+    def skip_reason(self, error: Exception) -> SkipReason | None:
+        return SkipReason.NO_KERNEL if isinstance(error, NotImplementedError) or _NO_KERNEL.search(str(error)) else None

@@ -1,0 +1,32 @@
+"""Finds a catalogued API in its framework. Names reach here only after the catalogue has accepted them."""
+
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from bench_functions.api import Api
+from checker.devices.base import Skip, method
+from checker.records import SkipReason
+
+
+def candidate_paths(name: str, api: Api | None, namespaces: Mapping[str, Sequence[str]]) -> list[str]:
+    if api and isinstance(api.path, str):
+        return [api.path]
+    prefix, _, bare = name.partition(".")
+    return [f"{namespace}.{bare}" for namespace in namespaces.get(prefix, ())]
+
+
+def resolve(name: str, api: Api | None, namespaces: Mapping[str, Sequence[str]]) -> Callable[..., Any]:
+    if api and callable(api.path):
+        return api.path
+    if name.startswith("Tensor.") and not (api and api.path):
+        return method(name.removeprefix("Tensor."))
+    paths = candidate_paths(name, api, namespaces)
+    for path in paths:
+        with suppress(ImportError, AttributeError):
+            if callable(function := pkgutil.resolve_name(path)):
+                return function
+    if not paths:
+        raise Skip(SkipReason.NO_KERNEL, f"the reference for {name} gives no `path` to the device's function")
+    raise Skip(SkipReason.NO_KERNEL, f"{paths[0]} is not installed here")

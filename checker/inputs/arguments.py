@@ -1,0 +1,60 @@
+"""A dumped call's values as torch objects."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from bench_functions.api import Arguments, Recorded
+from checker.dump.model import Call, DeviceName, DType, Lost, MemoryFormat, Opaque, TensorSpec, map_leaves, tensor_specs
+from checker.errors import InputError
+from checker.inputs.files import torch_dtype
+
+_MEMORY_FORMATS = ("contiguous_format", "channels_last", "channels_last_3d", "preserve_format")
+
+
+def recorded_outputs(call: Call) -> list[Recorded]:
+    return [Recorded(spec.shape, torch_dtype(spec.dtype)) for spec in tensor_specs(call.outputs)]
+
+
+def build_arguments(call: Call, make_tensor: Callable[[TensorSpec], torch.Tensor]) -> Arguments:
+    """Devices are left out, since each side runs on its own. The output's dtype stands in for a lost one."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, TensorSpec):
+            return make_tensor(value)
+        if isinstance(value, DType):
+            return torch_dtype(value.name)
+        if isinstance(value, MemoryFormat) and value.name in _MEMORY_FORMATS:
+            return getattr(torch, value.name)
+        if isinstance(value, Lost):
+            if not (outputs := recorded_outputs(call)):
+                raise InputError("the dump lost a dtype argument and has no output to tell it from")
+            return outputs[0].dtype
+        if isinstance(value, Opaque):
+            raise InputError(f"an argument of type {value.type} cannot be rebuilt")
+        return value
+
+    last_lost = max((at for at, value in enumerate(call.args) if isinstance(value, Lost)), default=0)
+    args = [
+        value
+        for at, value in enumerate(call.args)
+        if not isinstance(value, DeviceName) and not (isinstance(value, Lost) and at < last_lost)
+    ]
+    kwargs = {name: value for name, value in call.kwargs.items() if name not in ("device", "pin_memory")}
+    return Arguments(*map_leaves(convert, (args, kwargs)))
+
+
+def describe_arguments(call: Call) -> str:
+    """One short line, without statistics."""
+
+    def describe(value: Any) -> str:
+        if isinstance(value, TensorSpec):
+            return f"{value.dtype}{list(value.shape)}"
+        if isinstance(value, tuple):
+            return f"({', '.join(map(describe, value))})"
+        if isinstance(value, dict):
+            return ", ".join(f"{name}={describe(item)}" for name, item in value.items())
+        return value.name if isinstance(value, (DType, DeviceName, MemoryFormat)) else repr(value)
+
+    return ", ".join(map(describe, (*call.args, call.kwargs) if call.kwargs else call.args))[:400]
