@@ -128,7 +128,7 @@ def class_targets(target: Arg = TARGET, scores: Arg = INPUT, ignore_index: Arg |
         if tensor.is_floating_point():
             return tensor.clamp(0, 1)
         logits = scores(arguments)
-        classes = logits.shape[min(1, logits.ndim - 1)]
+        classes = logits.shape[min(1, logits.ndim - 1)] if logits.ndim else 1
         labels = wrapped(tensor, classes)
         ignored = ignore_index(arguments) if ignore_index else None
         if ignored is None or 0 <= ignored < classes or not (tensor == ignored).any():

@@ -8,7 +8,7 @@ import torch
 from bench_functions.api import Arguments, Table
 from bench_functions.arguments import INDEX, INPUT, OTHER, TARGET, Arg
 from bench_functions.constraints import class_targets
-from bench_functions.mint.adapters import adapted, by_keyword, constant, converted, renamed, tensor_operands, wide
+from bench_functions.mint.adapters import adapted, by_keyword, constant, renamed, tensor_operands, wide
 from bench_functions.pytorch import FACTS, NN_FACTS, layers, linalg, namesakes
 from bench_functions.pytorch.rows import derive
 

@@ -1,6 +1,5 @@
 """PyTorch's APIs. `FACTS` and `NN_FACTS`, by bare name, are also what other frameworks' rows derive from."""
 
-from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from bench_functions import constraints
-from bench_functions.api import Api, Arguments, Kind, Reading, Recorded, Table
+from bench_functions.api import Api, Kind, Table
 from bench_functions.arguments import INPUT
 from bench_functions.pytorch import core, indexing, layers, linalg, namesakes, nn
 from bench_functions.pytorch.rows import derive
@@ -39,6 +38,8 @@ def _bound(namespace: Any, facts: Table) -> Table:
             table[name] = row if function is row.reference else derive(row, reference=function)
         if function := getattr(namespace, f"{name}_", None):
             table[f"{name}_"] = derive(row, reference=function, mutates=True, autocast=False)
+        if function := getattr(namespace, f"{name}_copy", None):
+            table.setdefault(f"{name}_copy", derive(row, reference=function))
     return table
 
 
@@ -65,7 +66,7 @@ def _functions() -> Table:
     for space, facts in (("linalg", linalg.LINALG), ("fft", linalg.FFT), ("special", linalg.SPECIAL)):
         for name, row in facts.items():
             table[f"{space}.{name}"] = row = derive(row, path=f"torch.{space}.{name}")
-            if name not in table or name == "lu":
+            if name not in table:
                 table[name] = row
     for name in namesakes.NAMES:
         table[name] = derive(

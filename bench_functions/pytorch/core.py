@@ -32,7 +32,7 @@ _ELEMENTARY = """abs absolute acos acosh add angle arccos arccosh arcsin arcsinh
     igammac ldexp lgamma log log10 log1p log2 logit mul multiply polar polygamma pow rad2deg reciprocal rsqrt rsub
     sgn sigmoid sin sinc sinh sqrt square sub subtract tan tanh true_divide xlogy"""
 _PRODUCTS = """addbmm addmm addmv addr baddbmm bmm chain_matmul dsmm einsum inner matmul mm mv spmm tensordot"""
-_SUMS = """corrcoef cov cross cumsum cumulative_trapezoid diff dist dot frobenius_norm logcumsumexp logsumexp mean
+_SUMS = """corrcoef cov cross cumsum cumulative_trapezoid diff dist dot gradient frobenius_norm logcumsumexp logsumexp mean
     nanmean nansum norm norm_except_dim nuclear_norm std std_mean sum sum_to_size trace trapezoid trapz var var_mean
     vdot cdist"""
 
@@ -72,7 +72,8 @@ FACTS: Table = {
     **rows.exact("bitwise_left_shift bitwise_right_shift", constrain=constraints.within(OTHER, 0)),
     **rows.exact("cartesian_prod combinations masked_fill meshgrid repeat tile unfold", gradient=Kind.SUMMING),
     **rows.exact("copy_ fill_diagonal_ zero_", mutates=True),
-    **rows.exact("fill"),
+    **rows.exact("fill nonzero_static"),
+    **rows.exact("as_strided as_strided_scatter", gradient=Kind.SUMMING),
     **rows.exact("tensor_split", constrain=constraints.ascending(Arg(1, "tensor_indices_or_sections"))),
     **rows.exact("argwhere masked_select nonzero unique_consecutive", data_shaped=True),
     **rows.exact("unique", data_shaped=True, canonical=canonical.unique_values(Arg(1, "sorted", default=True))),

@@ -147,7 +147,7 @@ FACTS: Table = {
         canonical=_FIRST,
     ),
     **rows.rowwise(
-        "_batch_norm_impl_index batch_norm instance_norm native_batch_norm",
+        "_batch_norm_impl_index _native_batch_norm_legit batch_norm instance_norm native_batch_norm",
         mutates=True,
         constrain=non_negative(Arg(4, "running_var")),
         canonical=_FIRST,

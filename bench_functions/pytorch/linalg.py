@@ -76,6 +76,7 @@ SPECIAL: Table = {
     ),
     **special.pointwise("softmax", gradient=Kind.ROWWISE, composite=True),
     **special.rowwise("airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 log_softmax multigammaln spherical_bessel_j0"),
+    **special.rowwise(" ".join(name for name in vars(torch.special) if "_polynomial_" in name)),
     **special.summing("logsumexp"),
     **special.exact("round"),
 }

@@ -7,35 +7,40 @@ import torch
 from bench_functions.api import Api, Arguments, Reading, Recorded
 from bench_functions.arguments import INPUT
 
-NAMES = ("cross", "diagonal", "norm", "qr", "svd", "vander")
+# With the defaults of the `linalg` function that differ, which make its reading plain to see in the arguments.
+NAMES: dict[str, dict[str, int]] = {
+    "cross": {"dim": -1},
+    "diagonal": {"dim1": -2, "dim2": -1},
+    "lu": {},
+    "lu_solve": {},
+    "norm": {},
+    "qr": {},
+    "svd": {},
+    "vander": {},
+}
 
 
-def _norms(arguments: Arguments) -> tuple[bool, bool, bool]:
-    """Whether a call can be `torch.norm`, whether it can be `linalg.norm`, and whether the two then agree."""
+def _agree(name: str, arguments: Arguments) -> bool:
+    if name != "norm":
+        return name == "qr" or (name == "cross" and "dim" in arguments.kwargs)
     order, dim = arguments.get(1, "p", "ord"), arguments.get(2, "dim")
     axes = INPUT(arguments).ndim if dim is None else len(dim) if isinstance(dim, tuple) else 1
-    is_vector_order = not isinstance(order, str) and order is not None
-    refused = is_vector_order and (axes not in (1, 2) or (axes == 2 and abs(order) not in (1, 2, torch.inf)))
-    names = arguments.kwargs.keys()
-    return not names & {"ord", "A"}, not (refused or names & {"p", "input"}), not (is_vector_order and axes == 2)
+    return isinstance(order, str) or order is None or axes != 2 or abs(order) not in (1, 2, torch.inf)
 
 
 def readings(name: str, plain: Api, namespaced: Api, arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
-    names, positional = arguments.kwargs.keys(), len(arguments.args)
+    """The runner drops a reading that the reference refuses, or whose outputs are not of the recorded shapes."""
+    explicit = Arguments(list(arguments.args), NAMES[name] | arguments.kwargs)
     if name == "norm":
-        can_be_plain, can_be_namespaced, alike = _norms(arguments)
-    else:
-        keywords = {"A", "mode", "full_matrices", "driver"}
-        can_be_plain = not (names & keywords or any(isinstance(value, str) for value in arguments.args))
-        can_be_namespaced = not names & {"some", "compute_uv", "increasing"} and (
-            positional <= (2 if name in ("cross", "svd") else 1) or not can_be_plain
-        )
-        alike = name == "qr" or (name == "cross" and "dim" in names)
-    if not can_be_plain:
-        return [Reading(arguments, api=namespaced)]
-    if alike or not can_be_namespaced:
+        named = dict(zip(("ord", "dim", "keepdim"), arguments.args[1:], strict=False))
+        explicit = Arguments(arguments.args[:1], {"ord": None} | named | arguments.kwargs)
+    spellings = [(name, plain, arguments), (f"linalg.{name}", namespaced, explicit)]
+    if arguments.kwargs.keys() & {"A", "adjoint", "driver", "full_matrices", "left", "mode", "ord"}:
+        return [Reading(explicit, api=namespaced)]
+    if arguments.kwargs.keys() & {"compute_uv", "get_infos", "increasing", "input", "p", "some"}:
         return [Reading(arguments)]
+    if _agree(name, arguments):
+        return [Reading(given, api=api) for _, api, given in spellings]
     return [
-        Reading(arguments, f"read as {spelling}, since the dump drops the namespace", certain=False, api=api)
-        for spelling, api in ((name, plain), (f"linalg.{name}", namespaced))
+        Reading(given, f"read as {spelling}, since dumps drop `linalg`", api=api) for spelling, api, given in spellings
     ]

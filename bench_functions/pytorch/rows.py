@@ -24,7 +24,7 @@ class Rows:
             name: Api(getattr(namespace, name), kind, **facts)
             for name in names.split()
             for namespace in reversed(self.namespaces)
-            if hasattr(namespace, name)
+            if callable(getattr(namespace, name, None))
         }
 
 

@@ -1,0 +1,253 @@
+"""The MindSpore call that computes what a PyTorch call does."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bench_functions.api import Arguments
+from bench_functions.catalogue import lookup
+from bench_functions.counterparts import ops
+from bench_functions.mint import LOSS_PARAMETERS
+from bench_functions.pytorch import OPERATORS, namesakes
+
+Counterpart = tuple[str, Arguments] | None
+
+_ALIASES = {
+    "absolute": "abs",
+    "concatenate": "cat",
+    "ger": "outer",
+    "multiply": "mul",
+    "narrow_copy": "narrow",
+    "split_with_sizes": "split",
+    "subtract": "sub",
+    "swapdims": "transpose",
+    "true_divide": "div",
+    "unsafe_chunk": "chunk",
+    "unsafe_split": "split",
+    "unsafe_split_with_sizes": "split",
+}
+_KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "split_size": "split_size_or_sections"}
+_PLACEMENT = ("device", "inplace", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad")
+_METHODS = """__bool__ __getitem__ __setitem__ bfloat16 bool byte contiguous double float half index_put int long
+    masked_scatter short sum_to_size to type_as""".split()  # noqa: SIM905
+_FUSED = {"npu_add_rms_norm": "add_rms_norm", "npu_fast_gelu": "fast_gelu", "npu_swiglu": "swiglu"}
+
+
+def to_mindspore(name: str, arguments: Arguments) -> Counterpart:
+    """The dumped name and arguments of a call with the same outputs, which holds the same tensor objects."""
+    prefix, _, bare = name.partition(".")
+    kwargs = {key: value for key, value in arguments.kwargs.items() if key not in _PLACEMENT and key != "out"}
+    call = Arguments(list(arguments.args), {_KEYWORDS.get(key, key): value for key, value in kwargs.items()})
+    translate = {"Torch": _function, "Tensor": _method, "Functional": _layer, "NPU": _fused}.get(prefix)
+    try:
+        found = translate(bare, call) if translate else None
+    except TypeError:  # a form that the counterpart's signature does not take
+        return None
+    return found if found and lookup("mindspore", found[0]) else None
+
+
+def _call(name: str, *args: Any, **kwargs: Any) -> Counterpart:
+    return name, Arguments(list(args), kwargs)
+
+
+def _packed(sizes: tuple[Any, ...], named: dict[str, Any]) -> tuple[int, ...]:
+    """`view(2, 3)`, `view((2, 3))` and `view(size=(2, 3))` alike."""
+    sizes = (*sizes, *named.values())
+    return tuple(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)) else sizes
+
+
+def _with_sizes(name: str) -> Callable[..., Counterpart]:
+    return lambda input, *sizes, **named: _call(name, input, _packed(sizes, named))
+
+
+def _filled(name: str) -> Callable[..., Counterpart]:
+    return lambda *sizes, dtype=None, **named: _call(name, _packed(sizes, named), dtype=dtype)
+
+
+def _filled_like(name: str) -> Callable[..., Counterpart]:
+    return lambda input, *sizes, dtype=None, **named: _call(name, _packed(sizes, named), dtype=dtype or input.dtype)
+
+
+def _deviation(name: str) -> Callable[..., Counterpart]:
+    def translate(
+        input: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None
+    ) -> Counterpart:
+        if isinstance(dim, bool):
+            dim, unbiased = None, dim
+        correction = unbiased if correction is None else correction
+        return _call(name, input, dim, correction=int(correction), keepdim=keepdim) if correction % 1 == 0 else None
+
+    return translate
+
+
+def _view(input: Tensor, *sizes: Any, **named: Any) -> Counterpart:
+    shape = _packed(sizes, named)
+    return _call("Tensor.view" if shape and isinstance(shape[0], torch.dtype) else "Mint.reshape", input, shape)
+
+
+def _expand(input: Tensor, *sizes: Any, **named: Any) -> Counterpart:
+    shape = _packed(sizes, named)
+    kept = (1,) * (len(shape) - input.ndim) + tuple(input.shape)
+    return _call("Mint.broadcast_to", input, tuple(old if new == -1 else new for new, old in zip(shape, kept)))  # noqa: B905
+
+
+def _squeeze(input: Tensor, *dims: Any, **named: Any) -> Counterpart:
+    axes = _packed(dims, named) if dims or named else tuple(range(input.ndim))
+    return _call("Mint.squeeze", input, axes) if axes else _call("Mint.reshape", input, tuple(input.shape))
+
+
+def _unflatten(input: Tensor, dim: int, sizes: tuple[int, ...]) -> Counterpart:
+    return _call("Mint.reshape", input, tuple(input.unflatten(dim, sizes).shape))
+
+
+def _scatter(input: Tensor, dim: int, index: Tensor, src: Any = None, value: Any = None) -> Counterpart:
+    return _call("Mint.scatter", input, dim, index, value if src is None else src)
+
+
+def _norm(input: Tensor, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Counterpart:
+    return _call("Mint.norm", input, 2 if p is None else p, dim, keepdim, dtype=dtype)
+
+
+def _rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: Any = None) -> Counterpart:
+    gamma = input.new_ones(normalized_shape) if weight is None else weight
+    return _call("Functional.rms_norm", input, gamma, torch.finfo(input.dtype).eps if eps is None else eps)
+
+
+def _sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Counterpart:
+    return _call("Mint.sort", input, dim=dim, descending=descending, stable=bool(stable))
+
+
+def _softmax(name: str) -> Callable[..., Counterpart]:
+    def translate(input: Tensor, dim: int | None = None, dtype: Any = None, _stacklevel: int = 0) -> Counterpart:
+        return _call(name, input, int(input.ndim not in (0, 1, 3)) if dim is None else dim, dtype=dtype)
+
+    return translate
+
+
+_FUNCTIONS: dict[str, Callable[..., Counterpart]] = {
+    **{name: _with_sizes(f"Mint.{name}") for name in ("flip", "permute", "reshape", "tile")},
+    **{name: _filled(f"Mint.{name}") for name in ("empty", "ones", "zeros")},
+    **{f"new_{name}": _filled_like(f"Mint.{name}") for name in ("empty", "ones", "zeros")},
+    **{name: _deviation(f"Mint.{name}") for name in ("std", "std_mean", "var", "var_mean")},
+    **{name: _softmax(f"MintFunctional.{name}") for name in ("log_softmax", "softmax")},
+    **dict.fromkeys(("reshape_as", "view_as"), lambda input, other: _call("Mint.reshape", input, tuple(other.shape))),
+    **dict.fromkeys(("broadcast_to", "expand"), _expand),
+    "clamp_max": lambda input, max: _call("Mint.clamp", input, None, max),
+    "clamp_min": lambda input, min: _call("Mint.clamp", input, min, None),
+    **{
+        name: lambda *tensors, name=name: _call(f"Functional.{name}", *tensors)
+        for name in ("block_diag", "cartesian_prod")
+    },
+    "dot": lambda input, tensor: _call("Mint.dot", input, tensor),
+    "einsum": lambda equation, *operands: _call("Mint.einsum", equation, *_packed(operands, {})),
+    "embedding": lambda weight, indices, padding_idx=-1, *_: _call(
+        "MintFunctional.embedding", indices, weight, None if padding_idx < 0 else padding_idx
+    ),
+    "expand_as": lambda input, other: _expand(input, tuple(other.shape)),
+    "constant_pad_nd": lambda input, pad, value=0: _call("MintFunctional.pad", input, pad, "constant", value),
+    "new_full": lambda input, size, fill_value, dtype=None: _call(
+        "Mint.full", size, fill_value, dtype=dtype or input.dtype
+    ),
+    "norm": _norm,
+    "qr": lambda input, some=True, mode=None: _call(
+        "Mint.linalg.qr", input, mode or {True: "reduced", False: "complete"}.get(some, some)
+    ),
+    "rms_norm": _rms_norm,
+    "rot90": lambda input, k=1, dims=(0, 1): _call("Functional.rot90", input, k, dims),
+    "tensordot": lambda a, b, dims=2: _call("Functional.tensor_dot", a, b, dims),
+    "repeat": _with_sizes("Mint.tile"),
+    "rsub": lambda input, other, alpha=1: _call("Mint.sub", other, input, alpha=alpha),
+    "scatter": _scatter,
+    "sort": _sort,
+    "squeeze": _squeeze,
+    "unflatten": _unflatten,
+    "view": _view,
+}
+# Functions of `torch` that have the signature of their namesake in `functional`, but for trailing arguments.
+_LAYERS = {"gelu": 1, "hardshrink": 2, "pixel_shuffle": 2, "prelu": 2, "relu": 1, "selu": 1, "threshold": 3}
+_LAYERS |= {"conv1d": 7, "conv2d": 7, "conv3d": 7, "conv_transpose2d": 8, "group_norm": 5, "layer_norm": 5}
+
+
+def _function(name: str, call: Arguments) -> Counterpart:
+    if name.endswith("_"):
+        return _in_place(name[:-1], call)
+    space, _, name = name.rpartition(".")
+    name = _ALIASES.get(name, name)
+    if name in namesakes.NAMES and (space or "ord" in call.kwargs):
+        return (f"Mint.linalg.{name}", call)
+    if name in _FUNCTIONS:
+        return _FUNCTIONS[name](*call.args, **call.kwargs)
+    if name in _LAYERS:
+        return f"MintFunctional.{name}", Arguments(call.args[: _LAYERS[name]], call.kwargs)
+    if name in ops.PARAMETERS:
+        return ops.in_ops(name, call)
+    if lookup("mindspore", f"Mint.linalg.{name}"):
+        return f"Mint.linalg.{name}", call
+    namesake = lookup("mindspore", f"MintFunctional.{name}") and name not in ("sigmoid", "tanh")
+    return None if namesake else (f"Mint.{name}", call)
+
+
+def _in_place(name: str, call: Arguments) -> Counterpart:
+    """The plain function gives the same values, unless it would widen the receiver's dtype."""
+    operands = [value for value in call.args[1:] if torch.is_tensor(value) and value.is_floating_point()]
+    compares = name in ("eq", "ge", "gt", "le", "lt", "ne") or name.startswith(("greater", "less", "logical", "not_"))
+    widens = name.startswith("cum") and not call.args[0].is_floating_point()
+    if (
+        compares
+        or widens
+        or any(torch.result_type(call.args[0], operand) != call.args[0].dtype for operand in operands)
+    ):
+        return f"Tensor.{name}_", call
+    found = _method(name, call)
+    return found if found and lookup("mindspore", found[0]) else (f"Tensor.{name}_", call)
+
+
+def _method(name: str, call: Arguments) -> Counterpart:
+    if name in _METHODS:
+        return f"Tensor.{name}", call
+    if name == "where":
+        condition, other = call.get(1, "condition"), call.get(2, "other")
+        return _call("Mint.where", condition, call.args[0], other)
+    if name == "polygamma":
+        return _function(name, Arguments(call.args[::-1], call.kwargs))
+    if not name.startswith("__"):
+        return _function(name, call)
+    operator = name.strip("_")
+    if operator in OPERATORS:
+        return _function(OPERATORS[operator], call)
+    if operator[1:] not in OPERATORS:
+        return None
+    if operator[0] == "i":
+        return _in_place(OPERATORS[operator[1:]], call)
+    commutes = operator[1:] in ("add", "and", "mul", "or", "xor")
+    return _function(OPERATORS[operator[1:]], call if commutes else Arguments(call.args[::-1]))
+
+
+def _layer(name: str, call: Arguments) -> Counterpart:
+    function = getattr(functional, name, None) if lookup("pytorch", f"Functional.{name}") else None
+    if function is None:
+        return None
+    name = name.rstrip("_")
+    if "max_pool" in name or not inspect.isfunction(function):
+        return _function(name, call) if name in ops.PARAMETERS else (f"MintFunctional.{name}", call)
+    bound = inspect.signature(function).bind(*call.args, **call.kwargs)
+    defaults = {key: parameter.default for key, parameter in bound.signature.parameters.items()}
+    required = [value for key, value in bound.arguments.items() if defaults[key] is inspect.Parameter.empty]
+    given = {
+        key: value
+        for key, value in list(bound.arguments.items())[len(required) :]
+        if key not in ("inplace", "sparse") and (torch.is_tensor(value) or value != defaults[key])
+    }
+    if name in _FUNCTIONS or name in ops.PARAMETERS:
+        return _function(name, Arguments(required, given))
+    if name in LOSS_PARAMETERS and not given.keys() <= set(LOSS_PARAMETERS[name].split()):
+        return None
+    return None if "antialias" in given else (f"MintFunctional.{name}", Arguments(required, given))
+
+
+def _fused(name: str, call: Arguments) -> Counterpart:
+    return (f"Functional.{_FUSED[name]}", call) if name in _FUSED else None
