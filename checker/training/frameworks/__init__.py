@@ -8,17 +8,17 @@ from checker.errors import OptionError
 from checker.training.frameworks.base import Framework
 
 NAMES = ("pytorch", "mindspore", "mindtorch")
-_ADAPTERS = ("torch", "msadapter", "mindtorch")
+_ADAPTERS = ("msadapter", "mindtorch", "torch")  # `torch` may be a mere proxy for one of the others
 
 
 def adapter_module() -> Any:
     """The imported package that offers PyTorch's interface on MindSpore's tensors, or None."""
-    tensor = getattr(sys.modules.get("mindspore"), "Tensor", None)
-    for name in _ADAPTERS if tensor else ():
-        candidate = getattr(sys.modules.get(name), "Tensor", None)
-        if tensor in getattr(candidate, "__mro__", ()):
-            return sys.modules[name]
-    return None
+    return next((sys.modules[name] for name in _ADAPTERS if _is_adapter(name)), None)
+
+
+def _is_adapter(package: str) -> bool:
+    own, mindspores = (getattr(sys.modules.get(name), "Tensor", None) for name in (package, "mindspore"))
+    return mindspores in getattr(own, "__mro__", ())
 
 
 @cache
@@ -40,10 +40,9 @@ def named(name: str) -> Framework:
 
 def imported() -> list[Framework]:
     """The frameworks that this process has imported so far; MSAdapter comes before MindSpore, which it runs on."""
-    adapter = adapter_module()
     present = {
-        "pytorch": "torch" in sys.modules and sys.modules["torch"] is not adapter,
-        "mindtorch": adapter is not None,
+        "pytorch": "torch" in sys.modules and not _is_adapter("torch"),
+        "mindtorch": adapter_module() is not None,
         "mindspore": "mindspore" in sys.modules,
     }
     return [named(name) for name, found in present.items() if found]

@@ -94,3 +94,6 @@ class MSAdapter(MindSpore):
     def __init__(self, package: Any) -> None:
         self.package = package
         self.module_type = package.nn.Module
+
+    def requires_grad(self, tensor: Any) -> bool:
+        return True  # the adapter's own flag does not follow the graph

@@ -1,0 +1,214 @@
+"""`checker.record`: dumps the steps of a training process in msprobe's format."""
+
+import os
+import warnings
+from collections.abc import Container, Iterable, Iterator
+from contextlib import ExitStack
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from checker.dump.writer import DumpWriter
+from checker.errors import OptionError, OutputError
+from checker.training.frameworks import framework_of, imported, named
+from checker.training.frameworks.base import Framework
+from checker.training.recorder.instrument import Instrument
+from checker.training.recorder.keepers import Keeper
+from checker.training.recorder.tracer import Tracer
+
+TASKS = ("statistics", "tensor", "overflow_check")
+LEVELS = ("L0", "L1", "mix")
+
+
+class Recording:
+    """Records what runs inside its `with` block, into `path/step{N}/rank{K}/`.
+
+    path: the dump's folder. What it already holds is kept.
+    model: a model or a list of models. It names the modules, and tells which framework is in use.
+    task: `statistics`, `tensor`, or `overflow_check`, which keeps only the first `overflow_nums` calls that overflow.
+    level: `L1` for APIs, `L0` for modules, or `mix` for both, the default with a model.
+    step: the number of the first step. By default the first that the folder does not hold.
+    steps, ranks: record only these.
+    include, exclude: globs on an API's name, with or without its prefix.
+    """
+
+    _current: "Recording | None" = None
+
+    def __init__(
+        self,
+        path: str | os.PathLike,
+        model: Any = None,
+        *,
+        task: str = "statistics",
+        level: str | None = None,
+        step: int | None = None,
+        steps: Container[int] | int | None = None,
+        ranks: Container[int] | int | None = None,
+        include: Iterable[str] | str = (),
+        exclude: Iterable[str] | str = (),
+        overflow_nums: int = 1,
+        framework: str | None = None,
+    ) -> None:
+        self.path = Path(path).absolute()
+        self.dumps: list[Path] = []  # each dump.json that has been written
+        self._framework = _choose_framework(model, framework)
+        self._instrument = _instrument(self._framework)
+        self._models = model
+        self._task = task
+        self._level = level or ("mix" if model is not None and task != "overflow_check" else "L1")
+        self._step = step or 0
+        self._fixed_numbers = step is not None or steps is not None
+        self._steps, self._ranks = _numbers("steps", steps), _numbers("ranks", ranks)
+        self._include, self._exclude = ((g,) if isinstance(g, str) else tuple(g) for g in (include, exclude))
+        self._tracer: Tracer | None = None
+        self._undo = ExitStack()
+        for valid, expected in (
+            (task in TASKS, f"task must be one of {', '.join(TASKS)}, not {task!r}"),
+            (self._level in LEVELS, f"level must be one of {', '.join(LEVELS)}, not {level!r}"),
+            (self._level == "L1" or model is not None, f"level {level} records modules, so it needs `model`"),
+            (type(self._step) is int and self._step >= 0, f"step must be a whole number from 0, not {step!r}"),
+        ):
+            if not valid:
+                raise OptionError(expected)
+
+    def __enter__(self) -> "Recording":
+        if Recording._current:
+            raise OptionError("a recording is already running in this process")
+        self._refuse_taken_steps()
+        self._begin_step()
+        Recording._current = self
+        return self
+
+    def step(self) -> None:
+        """Ends one step and begins the next."""
+        if Recording._current is not self:
+            raise OptionError("`step` must be called inside the recording's `with` block")
+        self._end_step()
+        self._begin_step()
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        if Recording._current is not self:  # a forked child
+            return
+        Recording._current = None
+        self._end_step()
+        if not self.dumps and kind is None and (self._ranks is None or self._rank() in self._ranks):
+            warnings.warn(f"nothing was recorded: no selected {self._framework.name} call ran", stacklevel=2)
+
+    def _rank(self) -> int:
+        rank = self._framework.rank()
+        # Launchers set these before the process group exists.
+        return int(os.environ.get("RANK") or os.environ.get("RANK_ID") or 0) if rank is None else rank
+
+    def _begin_step(self) -> None:
+        for value, selected in ((self._step, self._steps), (self._rank(), self._ranks)):
+            if selected is not None and value not in selected:
+                return
+        keeper = Keeper(self._instrument, self._open_dump, cache(self._selects), self._task == "tensor")
+        self._tracer = Tracer(self._instrument, keeper, self._level, list(self._modules()))
+        with ExitStack() as undo:
+            undo.callback(keeper.close)
+            undo.callback(self._tracer.close)
+            undo.enter_context(self._instrument.installed(self._tracer))
+            self._undo = undo.pop_all()
+
+    def _end_step(self) -> None:
+        self._tracer = None
+        try:
+            self._undo.close()
+        finally:
+            self._step += 1
+
+    def _selects(self, api: str) -> bool:
+        parts = api.split(".")
+        names = (f"Primitive.{parts[-1]}" if parts[0] == "Primitive" else api, parts[-1])
+        included, excluded = (
+            any(fnmatchcase(name, glob) for glob in globs for name in names) for globs in (self._include, self._exclude)
+        )
+        return (included or not self._include) and not excluded
+
+    def _modules(self) -> Iterator[tuple[Any, str]]:
+        several = isinstance(self._models, (list, tuple))
+        for index, model in enumerate(self._models if several else [] if self._models is None else [self._models]):
+            for path, module in self._framework.named_modules(model):
+                parts = (self._instrument.module_prefix, str(index) if several else "", path, type(module).__name__)
+                yield module, ".".join(part for part in parts if part)
+
+    def _refuse_taken_steps(self) -> None:
+        """Before the training starts, not hours into it."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise OutputError(f"cannot write {self.path}: {error.strerror}") from error
+        for folder in self.path.glob(f"step*/rank{self._rank()}") if self._fixed_numbers else ():
+            number = folder.parent.name.removeprefix("step")
+            if number.isdecimal() and int(number) >= self._step and int(number) in (self._steps or (self._step,)):
+                raise _taken(folder)
+
+    def _open_dump(self) -> DumpWriter:
+        while True:
+            folder = self.path / f"step{self._step}" / f"rank{self._rank()}"
+            try:
+                folder.mkdir(parents=True)
+                writer = DumpWriter(folder, self._framework.name, self._task, self._level)
+            except FileExistsError:
+                if self._fixed_numbers:
+                    raise _taken(folder) from None
+                self._step += 1
+            except OSError as error:
+                raise OutputError(f"cannot write {folder}: {error.strerror}") from error
+            else:
+                self.dumps.append(folder / "dump.json")
+                return writer
+
+    @classmethod
+    def _leave_to_parent(cls) -> None:
+        """A data loader's forked worker inherits the hooks."""
+        if cls._current and cls._current._tracer:
+            cls._current._tracer.active = False
+        cls._current = None
+
+
+record = Recording
+os.register_at_fork(after_in_child=Recording._leave_to_parent)
+
+
+def _taken(folder: Path) -> OutputError:
+    return OutputError(f"{folder} holds an earlier dump; record into another folder")
+
+
+def _numbers(name: str, value: Any) -> Container[int] | None:
+    if value is None or isinstance(value, range):
+        return value
+    numbers = list(value) if isinstance(value, Iterable) else [value]
+    if not numbers or not all(type(number) is int and number >= 0 for number in numbers):
+        raise OptionError(f"{name} must be a whole number from 0, or a list or range of them, not {value!r}")
+    return frozenset(numbers)
+
+
+def _choose_framework(model: Any, name: str | None) -> Framework:
+    if model is not None:
+        framework = named(name) if name else framework_of(model)
+        for item in model if isinstance(model, (list, tuple)) else [model]:
+            if not framework.is_module(item):
+                raise OptionError(
+                    f"model must be a {framework.name} model or a list of them, not {type(item).__name__}"
+                )
+        return framework
+    if name:
+        return named(name)
+    candidates = [framework.name for framework in imported()]
+    if candidates not in (["pytorch"], ["mindspore"], ["mindtorch", "mindspore"]):
+        found = f"{' and '.join(candidates)} are imported" if candidates else "none is imported"
+        raise OptionError(f"cannot tell which framework to record, since {found}; pass `model` or `framework`")
+    return named(candidates[0])
+
+
+def _instrument(framework: Framework) -> Instrument:
+    if framework.name == "pytorch":
+        from checker.training.recorder.pytorch import PyTorchInstrument
+
+        return PyTorchInstrument(framework)
+    from checker.training.recorder.mindspore import MindSporeInstrument, MSAdapterInstrument
+
+    return (MindSporeInstrument if framework.name == "mindspore" else MSAdapterInstrument)(framework)

@@ -1,0 +1,1 @@
+"""The parts of `checker.record`: instrument -> tracer -> encoded records -> keeper -> dump."""

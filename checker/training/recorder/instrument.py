@@ -1,0 +1,115 @@
+"""What the recorder needs from a framework, beyond what it shares with the monitor."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from checker.training.frameworks.base import Framework
+
+if TYPE_CHECKING:
+    from checker.training.recorder.tracer import Tracer
+
+# The positional argument that a collective only writes to, by function name.
+RECEIVE_BUFFERS = {
+    **dict.fromkeys(("send", "isend", "broadcast", "all_reduce", "reduce", "batch_isend_irecv")),
+    **dict.fromkeys(("recv", "irecv", "scatter", "all_to_all", "all_to_all_single"), 0),
+    **dict.fromkeys(("all_gather", "all_gather_into_tensor", "_all_gather_base"), 0),
+    **dict.fromkeys(("reduce_scatter", "reduce_scatter_tensor", "_reduce_scatter_base"), 0),
+    "gather": 1,
+}
+
+# Functions and methods that compute nothing: they describe, wrap or hand over a tensor, or leave it unset.
+NOT_COMPUTING = frozenset(
+    """
+    size shape dim ndimension numel nelement stride storage_offset element_size data_ptr get_device rank is_contiguous
+    is_floating_point is_complex is_signed is_tensor is_pinned is_shared is_conj is_neg is_inference is_init result_type
+    storage untyped_storage item tolist numpy asnumpy value get_bytes to_dlpack from_dlpack from_numpy frombuffer tensor
+    as_tensor asarray new_tensor new as_subclass empty empty_like empty_strided empty_permuted new_empty
+    new_empty_strided resize_ resize_as_ set_ set_dtype init_data assign_value assign_value_cpp data_sync share_memory_
+    pin_memory record_stream detach detach_ requires_grad_ retain_grad register_hook register_post_accumulate_grad_hook
+    backward grad stop_gradient depend load save manual_seed seed get_rng_state set_rng_state
+    """.split()  # noqa: SIM905
+)
+OPERATORS = tuple(
+    f"__{form}{name}__"
+    for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
+    for form in ("", "r", "i")
+) + tuple(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"))
+
+
+class Edge(NamedTuple):
+    """Where in the autograd graph a tensor's gradient flows: one input of one node."""
+
+    node: Any
+    index: int
+    # Takes the tensor's own gradient from the edge's, where those differ in shape or dtype.
+    convert: Callable[[Any], Any] | None = None
+
+
+class Instrument(ABC):
+    module_prefix = "Module"
+    suffix: str  # of tensor files
+    has_graph = True  # nodes with `next_functions` and `register_hook`
+
+    def __init__(self, framework: Framework) -> None:
+        self.framework = framework
+
+    @abstractmethod
+    def installed(self, tracer: "Tracer") -> AbstractContextManager:
+        """While it lasts, API calls, module calls and backward passes go through the tracer."""
+
+    def unobserved(self) -> AbstractContextManager:
+        """Around the recorder's own work on tensors."""
+        return self.framework.no_grad()
+
+    @abstractmethod
+    def describe(self, tensor: Any) -> dict[str, Any]:
+        """A tensor's entry, without statistics."""
+
+    @abstractmethod
+    def encode(self, value: Any) -> dict[str, Any] | None:
+        """The entry of a dtype, a device or the like; None for any other value."""
+
+    @abstractmethod
+    def copy(self, tensor: Any, to_host: bool) -> Any:
+        """The present values, for `save`; None where the tensor has none that a call could be replayed from."""
+
+    @abstractmethod
+    def save(self, values: Any, path: Path) -> None:
+        """Takes a copy or a NumPy array."""
+
+    def reference(self, tensor: Any) -> Callable[[], Any] | None:
+        """Stands in for a weak reference, for a tensor that must not have one."""
+        return None
+
+    def settled_version(self, tensor: Any) -> int | None:
+        """A number that changes whenever the tensor does; None where there is none to rely on."""
+        return None
+
+    @abstractmethod
+    def records_gradients(self) -> bool: ...
+
+    @abstractmethod
+    def edges_before(self, inputs: Sequence[Any]) -> list[Any]:
+        """What `edges_after` must know of the inputs, since the call may change them in place."""
+
+    @abstractmethod
+    def edges_after(
+        self, inputs: Sequence[Any], before: list[Any], outputs: Sequence[Any]
+    ) -> tuple[list[Edge | None], list[Edge | None], int]:
+        """The edges of the inputs and of the outputs, and a sequence number below that of every node of the call."""
+
+    @abstractmethod
+    def node_key(self, node: Any) -> Hashable:
+        """Equal for one node, for as long as a reference to it is held."""
+
+    def shared_cast(self, node: Any) -> Edge | None:
+        """If the node is a cast that several calls may share: the edge that it leads to."""
+        return None
+
+
+def newest(nodes: Iterable[Any]) -> int:
+    """The highest sequence number. The nodes of leaves, which have the highest possible one, do not count."""
+    return max((number for node in nodes if (number := node._sequence_nr()) < 2**63), default=-1)

@@ -1,0 +1,247 @@
+"""Turns the calls that an instrument intercepts into records."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+from checker.training.frameworks.base import Handle, thread
+from checker.training.recorder.encoding import Encoder, Record
+from checker.training.recorder.gradients import find_wiring
+from checker.training.recorder.instrument import OPERATORS, RECEIVE_BUFFERS, Instrument
+from checker.training.recorder.keepers import Keeper
+from checker.training.recorder.taps import Tap
+from checker.training.sites import call_stack
+
+_WRITING_OPERATORS = frozenset({"__setitem__", *OPERATORS[2:-10:3]})
+_PREDICATES = ("equal", "allclose", "is_nonzero", "__bool__")
+
+
+class _Modules(threading.local):
+    def __init__(self) -> None:
+        self.open: list[tuple[str, Any]] = []  # the record's name and the module, outermost first
+
+
+class Tracer:
+    """Records one step."""
+
+    def __init__(self, instrument: Instrument, keeper: Keeper, level: str, modules: Sequence[tuple[Any, str]]) -> None:
+        self.instrument = instrument
+        self.keeper = keeper
+        self.encoder = Encoder(instrument, keeper.copy)
+        self.active = True
+        self.lock = threading.RLock()  # backward passes run in a thread per device
+        self.open_taps: dict[Tap, None] = {}  # some of their gradients have come
+        self._level = level
+        self.modules = [module for module, _ in modules]
+        self._module_names = {id(module): path for module, path in modules}
+        self._modules = _Modules()
+        self._counts: Counter[str] = Counter()
+        self._handles: list[Handle] = []
+        self._awaited: dict[int, tuple[Any, Callable[[], None]]] = {}
+        self._passes = 0
+        self._owner = threading.current_thread()
+
+    def observes(self) -> bool:
+        """Data loaders' threads are not observed; an autograd engine's, which Python did not start, are."""
+        if thread.unobserved or not self.active:
+            return False
+        current = threading.current_thread()
+        return current is self._owner or (self._passes > 0 and isinstance(current, threading._DummyThread))
+
+    @property
+    def module(self) -> Any:
+        """The innermost module that is running."""
+        return self._modules.open[-1][1] if self._modules.open else None
+
+    def wrap(self, api: str, function: Callable, call: Callable | None = None) -> Callable:
+        """A stand-in for a function. One that takes a function, as `grad` does, is not a call of its own."""
+        call = call or self.call
+
+        @wraps(function)
+        def recorded(*args: Any, **kwargs: Any) -> Any:
+            if not self.observes() or (args and callable(args[0])):
+                return function(*args, **kwargs)
+            return call(api, function, args, kwargs)
+
+        return recorded
+
+    def call(self, api: str, function: Callable, args: tuple, kwargs: dict, attributes: Mapping | None = None) -> Any:
+        thread.unobserved = True
+        try:
+            if self._level == "L0" or not self.keeper.wants(api):
+                self.encoder.forget_statistics()
+                return function(*args, **kwargs)
+            return self._call(api, function, args, kwargs, attributes)
+        finally:
+            thread.unobserved = False
+
+    def _call(self, api: str, function: Callable, args: tuple, kwargs: dict, attributes: Mapping | None) -> Any:
+        name = api.rpartition(".")[2]
+        writes = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+        record, inputs = self._begin(f"{api}.{self._next(api)}.forward", args, kwargs, "attributes", attributes)
+        before = self._edges_before(inputs)
+        with self._kept_on_error(record):
+            result = function(*args, **kwargs)
+        if writes or "out" in kwargs or kwargs.get("inplace"):
+            self.encoder.forget_statistics()
+        # What a call wrote is its result, even if it returns nothing.
+        outputs = self._end(record, args[0] if writes and args and result is None else result, new=True)
+        if outputs or api.startswith("Jit.") or (name in _PREDICATES and isinstance(result, bool)):
+            self._keep(record, f"{record.name.removesuffix('forward')}backward", inputs, before, outputs)
+        return result
+
+    def call_module(self, function: Callable, module: Any, args: tuple, kwargs: dict) -> Any:
+        """Modules have a parent in construct.json at every level, and records of their own above L1."""
+        path = self._module_names.get(id(module))
+        if path is None:
+            return function(module, *args, **kwargs)
+        count = self._next(path)
+        name = f"{path}.forward.{count}"
+        if self._level == "L1":
+            self.keeper.add_parent(name, self._parent())
+            with self._inside(name, module):
+                return function(module, *args, **kwargs)
+        framework = self.instrument.framework
+        with framework.quietly(gradients=True):
+            parameters = dict(framework.named_parameters(module, recurse=False))
+            record, inputs = self._begin(name, args, kwargs, "parameters", parameters)
+            before = self._edges_before(inputs)
+        with self._kept_on_error(record), self._inside(name, module):
+            result = function(module, *args, **kwargs)
+        with framework.quietly(gradients=True):
+            outputs = self._end(record, result, new=False)
+            self._keep(record, f"{path}.backward.{count}", inputs, before, outputs, f"{path}.parameters_grad.{count}")
+        return result
+
+    def call_collective(self, api: str, function: Callable, args: tuple, kwargs: dict) -> Any:
+        """Its output is its arguments once it has run: for an asynchronous one, once it has been waited for."""
+        if self._level == "L0" or not self.keeper.wants(api):
+            return self.call(api, function, args, kwargs)
+
+        def finish() -> None:
+            self.encoder.forget_statistics()
+            self._end(record, (*args, *kwargs.values()), new=True)
+            with self.lock:
+                self.keeper.add_forward(record, None)
+
+        buffer = RECEIVE_BUFFERS[api.rpartition(".")[2]]
+        with self.instrument.framework.quietly(gradients=True):
+            sent = tuple(None if position == buffer else value for position, value in enumerate(args))
+            record, _ = self._begin(f"{api}.{self._next(api)}.forward", sent, kwargs)
+            with self._kept_on_error(record):
+                result = function(*args, **kwargs)
+            work = result[-1] if isinstance(result, list) and result else result
+            if hasattr(work, "wait"):
+                self._awaited[id(work)] = (work, finish)
+            else:
+                finish()
+        return result
+
+    def wrap_wait(self, wait: Callable) -> Callable:
+        def recorded(work: Any, *args: Any, **kwargs: Any) -> Any:
+            result = wait(work, *args, **kwargs)
+            if awaited := self._awaited.pop(id(work), None):
+                with self.instrument.framework.quietly(gradients=True):
+                    awaited[1]()
+            return result
+
+        return recorded
+
+    @contextmanager
+    def backward_pass(self) -> Iterator[None]:
+        """At its end, gradients that have not come will not come."""
+        self._passes += 1
+        try:
+            yield
+        finally:
+            self._passes -= 1
+            if not self._passes:
+                self._close_taps()
+
+    def close(self) -> None:
+        try:
+            self._close_taps()
+            with self.instrument.framework.quietly():
+                for _, finish in self._awaited.values():
+                    finish()
+        finally:
+            self.active = False
+            for handle in self._handles:
+                handle.remove()
+
+    def _close_taps(self) -> None:
+        with self.lock, self.instrument.framework.quietly(), self.instrument.unobserved():
+            for tap in list(self.open_taps) if self.active else ():
+                tap.close()
+
+    def _next(self, name: str) -> int:
+        with self.lock:
+            self._counts[name] += 1
+            return self._counts[name] - 1
+
+    def _parent(self) -> str | None:
+        return self._modules.open[-1][0] if self._modules.open else None
+
+    @contextmanager
+    def _inside(self, name: str, module: Any) -> Iterator[None]:
+        self._modules.open.append((name, module))
+        try:
+            yield
+        finally:
+            self._modules.open.pop()
+
+    @contextmanager
+    def _kept_on_error(self, record: Record) -> Iterator[None]:
+        """The call that raised has a record without an output."""
+        try:
+            yield
+        except BaseException as error:
+            # Activation checkpointing ends a recomputation with an exception.
+            if type(error).__name__ != "_StopRecomputationError":
+                with self.lock, self.instrument.framework.quietly():
+                    self.keeper.add_forward(record, None)
+            raise
+
+    def _begin(
+        self, name: str, args: tuple, kwargs: dict, key: str = "", members: Mapping | None = None
+    ) -> tuple[Record, list[Any]]:
+        record = Record(name, self._parent(), call_stack())
+        inputs: list[Any] = []
+        encode, body = self.encoder.encode, record.body
+        with self.instrument.unobserved():
+            body["input_args"] = [encode(value, record, f"input.{i}", inputs) for i, value in enumerate(args)]
+            body["input_kwargs"] = {k: encode(value, record, f"kwargs.{k}", inputs) for k, value in kwargs.items()}
+            if members:
+                body[key] = {k: encode(value, record, f"{key}.{k}", inputs) for k, value in members.items()}
+        return record, inputs
+
+    def _end(self, record: Record, result: Any, new: bool) -> list[Any]:
+        outputs: list[Any] = []
+        with self.instrument.unobserved():
+            record.body["output"] = [
+                self.encoder.encode(value, record, f"output.{i}", outputs, new)
+                for i, value in enumerate(result if isinstance(result, tuple) else (result,))
+            ]
+        return outputs
+
+    def _edges_before(self, inputs: Sequence[Any]) -> list[Any] | None:
+        return self.instrument.edges_before(inputs) if self.instrument.records_gradients() else None
+
+    def _keep(
+        self, record: Record, backward: str, inputs: list, before: list | None, outputs: list, parameters: str = ""
+    ) -> None:
+        """Hands the forward record over, and listens for the call's gradients."""
+        instrument, tap = self.instrument, None
+        if before is not None and instrument.has_graph:
+            wiring = find_wiring(instrument, *instrument.edges_after(inputs, before, outputs), bool(parameters))
+            if wiring.nodes:
+                tap = Tap(self, record, backward, parameters, len(inputs), len(outputs))
+                self._handles += tap.listen(wiring)
+        elif before is not None:
+            tap = Tap(self, record, backward, parameters, len(inputs), len(outputs))
+            self._handles += tap.listen_to_outputs(inputs, outputs)
+        with self.lock, instrument.unobserved():
+            self.keeper.add_forward(record, tap)

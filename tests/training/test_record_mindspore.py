@@ -1,0 +1,99 @@
+import mindspore as ms
+import numpy as np
+import pytest
+from mindspore import mint, nn, ops
+from mindspore.mint import add
+
+import checker
+from checker.dump.files import tensor_path
+from checker.dump.model import DType
+from checker.dump.reader import read_dump
+from checker.dump.sites import read_parents, read_sites
+
+ms.runtime.launch_blocking()
+
+
+def random(*shape):
+    return ms.Tensor(np.random.default_rng(shape).normal(size=shape), ms.float32)
+
+
+def recorded(folder, step, model=None, **options):
+    with checker.record(folder, model, framework="mindspore", **options) as recording:
+        step()
+    dump = read_dump(recording.dumps[0])
+    return dump, {call.name: call for call in (*dump.calls, *dump.modules)}
+
+
+class Net(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 3, stride=2, pad_mode="pad", padding=1, weight_init=random(4, 3, 3, 3))
+        self.norm = nn.BatchNorm2d(4)
+        self.activation = mint.nn.functional.silu
+        self.head = nn.Dense(4, 3, weight_init=random(3, 4), bias_init="zeros")
+
+    def construct(self, x):
+        x = self.norm(self.conv(x))
+        x = add(x * 0.3 + self.activation(x), x * x)
+        return self.head(x.mean((2, 3)))
+
+
+def train(model):
+    optimizer = nn.Adam(model.set_train().trainable_params())
+    step = ms.value_and_grad(lambda x: model(x).square().sum(), None, optimizer.parameters)
+    loss, gradients = step(random(2, 3, 6, 6))
+    optimizer(gradients)
+    return [tensor.asnumpy().tobytes() for tensor in (loss, *gradients, *model.get_parameters())]
+
+
+def test_a_model_with_a_compiled_optimizer(tmp_path):
+    model, found = Net(), []
+    dump, calls = recorded(tmp_path, lambda: found.extend(train(model)), model, task="tensor")
+    assert found == train(Net())
+    assert not [call.name for call in dump.calls if call.problem or call.backward_problem]
+    convolution = calls["Primitive.conv2d.Conv2D.0"]
+    assert (convolution.kwargs["stride"], convolution.kwargs["pad_mode"]) == ((2, 2), "pad")
+    assert convolution.leaf_gradients[1].shape == (4, 3, 3, 3)
+    assert calls["Cell.head.Dense.parameters_grad.0"].parameters["weight"][0].shape == (3, 4)
+    assert read_parents(dump)[convolution.name] == "Cell.conv.Conv2d.0"
+    # These were bound before the recording began.
+    assert "self.activation(x)" in read_sites(dump, ["MintFunctional.silu.0"])["MintFunctional.silu.0"].code
+    assert {"Mint.add.0", "Jit.Adam.0"} <= calls.keys()
+
+
+def test_each_call_gets_its_own_gradients(tmp_path):
+    x, y = random(2, 3), random(3)
+
+    def loss(x, y):
+        return (mint.mul(x, other=y) + x * x + mint.cat([x, 2 * x])[:2]).sum()
+
+    dump, calls = recorded(tmp_path, lambda: ms.grad(loss, (0, 1))(x, y), task="tensor")
+
+    def gradients(name):
+        return [np.load(tensor_path(dump.path.parent, spec)) for spec in calls[name].leaf_gradients]
+
+    np.testing.assert_array_equal(gradients("Mint.mul.0")[0], np.tile(y.asnumpy(), (2, 1)))
+    np.testing.assert_array_equal(gradients("Mint.mul.0")[1], x.asnumpy().sum(0))
+    np.testing.assert_array_equal(gradients("Tensor.__mul__.0"), [x.asnumpy()] * 2)
+    assert [gradient.sum() for gradient in gradients("Mint.cat.0")] == [6, 0]
+    assert calls["Tensor.__getitem__.0"].args[1] == slice(None, 2)
+
+
+def test_arguments(tmp_path):
+    x = ms.Tensor([[1, np.nan], [-2, 4]], ms.float32)
+    dump, calls = recorded(tmp_path, lambda: x.transpose(0, 1).to(ms.bfloat16), task="tensor")
+    (given, dtype), (output,) = calls["Tensor.to.0"].args, calls["Tensor.to.0"].outputs
+    assert (given.strides, given.finite_range, dtype, output.dtype) == ((1, 2), (-2, 4), DType("bfloat16"), "bfloat16")
+    assert np.load(tensor_path(dump.path.parent, output)).dtype == np.float32
+
+
+def test_a_step_that_raises_leaves_a_dump_and_nothing_else(tmp_path):
+    def state():
+        return [dict(vars(owner)) for owner in (mint, ops, ms.Tensor, nn.Cell, ops.MatMul, ops.Primitive)], add
+
+    before = state()
+    with pytest.raises((ValueError, RuntimeError)), checker.record(tmp_path, framework="mindspore"):
+        mint.matmul(random(2, 3).exp(), random(2, 3))
+    assert state() == before
+    calls = read_dump(tmp_path / "step0/rank0/dump.json").calls
+    assert [(call.api, call.outputs is None) for call in calls] == [("Tensor.exp", False), ("Mint.matmul", True)]
