@@ -1,0 +1,215 @@
+"""Decides which job runs when. All state belongs to the event loop; disks and processes are waited for in threads."""
+
+import asyncio
+import logging
+import shutil
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+from api import metrics
+from api.guards import device_within, dump_under
+from api.models import Job, Progress, Result, State, now
+from api.processes import JobProcesses, ProcessDied
+from api.settings import Settings
+from api.store import Store
+from api.uploads import FIELDS
+from api.work import Order
+from checker.errors import ApicheckError, OutputError
+from checker.reports.text import one_line
+
+log = logging.getLogger("apicheck")
+
+ATTEMPTS = 3  # of a job whose process dies
+INSPECTION_SECONDS = 2
+HOUSEKEEPING_SECONDS = 5
+
+
+@dataclass
+class _Entry:
+    """A job whose end is not in the store yet."""
+
+    job: Job
+    task: asyncio.Task[None] | None = None
+    on_trial: bool = False
+    tried: bool = False
+    deaths: int = 0
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Scheduler:
+    """Runs jobs in order of arrival, `max_running` at a time.
+
+    When all those places are taken, one more job runs on trial for `trial_seconds`. A small one finishes in that time;
+    any other goes back to the queue with the work it has done. So a small job never waits for a huge one to end.
+    """
+
+    def __init__(self, settings: Settings, store: Store, processes: JobProcesses) -> None:
+        self.settings = settings
+        self.store = store
+        self.processes = processes
+        self.stopping = False
+        self._entries = {job.id: _Entry(job) for job in store.unfinished()}
+        self._inspectors = asyncio.Semaphore(2)
+
+    def start(self) -> None:
+        if self._entries:
+            log.info("resuming %d unfinished jobs", len(self._entries))
+        self._housekeeper = asyncio.create_task(self._keep_house())
+        self._dispatch()
+
+    async def stop(self) -> None:
+        """Leaves unfinished jobs for the next start, and answers the requests that wait for them."""
+        self.stopping = True
+        self._housekeeper.cancel()
+        await asyncio.gather(*map(self._interrupt, self._entries.values()))
+        for entry in self._entries.values():
+            entry.ended.set()
+
+    def get(self, job_id: str) -> Job | None:
+        return self.live(job_id) or self.store.get(job_id)
+
+    def live(self, job_id: str) -> Job | None:
+        """The job, if it is ahead of its row in the store."""
+        return self._entries[job_id].job if job_id in self._entries else None
+
+    def unfinished(self) -> Counter[str]:
+        return Counter(entry.job.state for entry in self._entries.values() if not entry.job.finished)
+
+    async def wait(self, job_id: str, seconds: float) -> None:
+        if seconds and job_id in self._entries:
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._entries[job_id].ended.wait(), seconds)
+
+    async def submit(self, job: Job) -> None:
+        """Raises InputError for a dump that a short look shows to be unusable. A longer one is read by its job."""
+        async with self._inspectors:
+            with suppress(ProcessDied, RuntimeError):  # the job itself will meet these again, and report them
+                await self.processes.run(self._order(job, "inspect"), limit=INSPECTION_SECONDS)
+        await asyncio.to_thread(self.store.add, job)
+        log.info("job %s queued: %s of %s", job.id, job.kind, one_line(" and ".join(job.dumps)))
+        self._entries[job.id] = _Entry(job)
+        self._dispatch()
+
+    async def cancel(self, job_id: str) -> None:
+        if (entry := self._entries.get(job_id)) and not entry.job.finished:
+            self._end(entry, "cancelled")
+            await self._interrupt(entry)
+            await self._save(entry)
+        await self.wait(job_id, HOUSEKEEPING_SECONDS)
+
+    async def delete(self, job_id: str) -> None:
+        await self.cancel(job_id)
+        await asyncio.to_thread(self.store.remove, job_id)
+        self._entries.pop(job_id, None)
+        log.info("job %s deleted", job_id)
+
+    def _dispatch(self) -> None:
+        running = [entry for entry in self._entries.values() if entry.task]
+        places = self.settings.max_running - sum(not entry.on_trial for entry in running)
+        trial_is_free = not any(entry.on_trial for entry in running)
+        for entry in self._entries.values():
+            if self.stopping or entry.task or entry.job.finished:
+                continue
+            if places > 0:
+                places -= 1
+                self._start(entry, on_trial=False)
+            elif trial_is_free and not entry.tried:
+                trial_is_free = False
+                self._start(entry, on_trial=True)
+
+    def _start(self, entry: _Entry, on_trial: bool) -> None:
+        def stopped(_: object) -> None:
+            if timer:
+                timer.cancel()
+            entry.task = None
+            if not entry.job.finished:
+                entry.job.state = "queued"
+            self._dispatch()
+
+        entry.on_trial, entry.tried = on_trial, True
+        entry.job.state, entry.job.started = "running", entry.job.started or now()
+        entry.task = asyncio.create_task(self._run(entry))
+        entry.task.add_done_callback(stopped)
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(self.settings.trial_seconds, self._end_trial, entry) if on_trial else None
+
+    def _end_trial(self, entry: _Entry) -> None:
+        if sum(other.task is not None for other in self._entries.values()) <= self.settings.max_running:
+            entry.on_trial = False
+        elif entry.task and not entry.job.finished:
+            log.info("job %s is not a small one and waits for its turn", entry.job.id)
+            entry.task.cancel()
+
+    @staticmethod
+    async def _interrupt(entry: _Entry) -> None:
+        if task := entry.task:
+            task.cancel()
+            await asyncio.wait([task])
+
+    async def _run(self, entry: _Entry) -> None:
+        job = entry.job
+
+        def on_progress(done: int, total: int) -> None:
+            job.progress = Progress(done=done, total=total)
+
+        try:
+            job.result = Result(**await self.processes.run(self._order(job, job.kind), on_progress))
+            self._end(entry, "done")
+        except ProcessDied as death:
+            entry.deaths += 1
+            log.warning("job %s: %s", job.id, death)
+            if entry.deaths < ATTEMPTS:
+                return
+            self._end(entry, "failed", f"{death}, {ATTEMPTS} times; the host may have too little memory for this dump")
+        except (OutputError, OSError) as error:
+            # What the job wrote is of no use now, and the other jobs need the room.
+            await asyncio.to_thread(shutil.rmtree, self.store.folder(job.id) / "results", ignore_errors=True)
+            self._end(entry, "failed", f"the service could not write the results; is its disk full? {error}")
+        except ApicheckError as error:
+            self._end(entry, "failed", str(error))
+        except Exception:
+            log.exception("job %s", job.id)
+            self._end(entry, "failed", "internal error; see the service's log")
+        await asyncio.shield(self._save(entry))
+
+    def _order(self, job: Job, action: str) -> Order:
+        """Paths and devices are checked every time, as a restart may have changed the settings."""
+        folder = self.store.folder(job.id)
+        if job.uploaded:
+            dumps = [folder / "upload" / field / name for field, name in zip(FIELDS, job.dumps, strict=False)]
+        else:
+            dumps = [dump_under(self.settings.dump_root, name) for name in job.dumps]
+        device = device_within(self.settings.device, job.options.get("device", "auto"))
+        options: dict[str, Any] = {**job.options, "device": device}
+        return Order(action, dumps, options, folder, self.settings.max_unpacked)
+
+    def _end(self, entry: _Entry, state: State, error: str | None = None) -> None:
+        job = entry.job
+        job.state, job.error, job.finished = state, error, now()
+        seconds = (job.finished - job.created).total_seconds()
+        metrics.FINISHED.labels(job.kind, state).inc()
+        metrics.JOB_SECONDS.observe(seconds)
+        for status, calls in job.result.counts.items() if job.result else ():
+            metrics.CALLS.labels(status).inc(calls)
+        log.info("job %s %s after %.1f s%s", job.id, state, seconds, f": {one_line(error)}" if error else "")
+
+    async def _save(self, entry: _Entry) -> None:
+        try:
+            await asyncio.to_thread(self.store.finish, entry.job)
+            self._entries.pop(entry.job.id, None)
+        except OSError as error:
+            log.error("job %s: cannot record its end, and will try again: %s", entry.job.id, error)
+        entry.ended.set()
+
+    async def _keep_house(self) -> None:
+        while True:
+            for entry in [entry for entry in self._entries.values() if entry.ended.is_set()]:
+                await self._save(entry)
+            if days := self.settings.retention_days:
+                for job in self.store.finished_before(now() - timedelta(days=days)):
+                    with suppress(OSError):  # the next round tries again
+                        await self.delete(job.id)
+            await asyncio.sleep(HOUSEKEEPING_SECONDS)

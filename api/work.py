@@ -1,0 +1,113 @@
+"""What a job process does with an order."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from api.results import file_names, sync
+from checker.dump.archives import archive_kind, unpack
+from checker.dump.sources import open_dumps
+from checker.errors import ApicheckError, OutputError
+from checker.reports.folder import SUMMARY
+from checker.reports.summary import summarise
+from checker.runner.check import check
+
+# A real dump.json shrinks some 15 times and tensors hardly at all; a file of zeros shrinks 1,000 times.
+MAX_RATIO = 300
+ANY_RATIO_BELOW = 256 * 2**20
+
+
+@dataclass
+class Order:
+    action: str  # a job's kind, or "inspect"
+    dumps: list[Path]
+    options: dict[str, Any]
+    folder: Path  # the job's: nothing is written elsewhere
+    max_unpacked: int
+
+    @property
+    def scratch(self) -> Path:
+        return self.folder / "scratch"
+
+
+def carry_out(order: Order, pool: Any, on_progress: Callable[[int, int], None]) -> dict[str, Any]:
+    """Returns the fields of the job's `Result`."""
+    results = order.folder / "results"
+    with _unpacked(order) as dumps:
+        if order.action == "inspect":
+            for dump, sent in zip(dumps, order.dumps, strict=True):
+                with open_dumps(dump, max_unpacked=_unpacked_limit(sent, order)):
+                    pass
+            return {}
+        if (results / SUMMARY).exists():  # the server was killed before it could record the job's end
+            shutil.rmtree(results)
+        if order.action == "check":
+            outcome = _check(dumps[0], results, pool=pool, on_progress=on_progress, **order.options)
+        else:
+            outcome = {"exit_status": int(_analyse(order, dumps, results, pool))}
+    sync(*results.iterdir(), results)
+    return {**outcome, "files": file_names(results)}
+
+
+def _check(dump: Path, results: Path, **arguments: Any) -> dict[str, Any]:
+    resuming = results.exists()
+    try:
+        summary = summarise(check(dump, results, resume=True, **arguments))
+    except OutputError:
+        if not resuming:
+            raise
+        shutil.rmtree(results)  # a framework was upgraded or the dump changed since the first part ran
+        return _check(dump, results, **arguments)
+    return {"exit_status": summary.exit_status, "counts": {status.value: n for status, n in summary.counts.items()}}
+
+
+def _analyse(order: Order, dumps: list[Path], results: Path, pool: Any) -> bool:
+    if order.action == "overflow":
+        from checker.analysis.overflow import find_overflow
+
+        return find_overflow(dumps[0], results, pool=pool, **order.options).found
+    if order.action == "compare":
+        from checker.analysis.compare import compare
+
+        return compare(dumps[0], dumps[1], results).found
+    from checker.analysis.graph import draw_graph
+
+    return draw_graph(dumps[0], results).found
+
+
+def _unpacked_limit(dump: Path, order: Order) -> int:
+    return (
+        order.max_unpacked
+        if dump.is_dir()
+        else min(order.max_unpacked, ANY_RATIO_BELOW + MAX_RATIO * dump.stat().st_size)
+    )
+
+
+@contextmanager
+def _unpacked(order: Order) -> Iterator[list[Path]]:
+    """The order's dumps, with archives unpacked under the service's limits. Errors name them as the client did."""
+    scratch = order.scratch
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
+    tempfile.tempdir = str(scratch)
+    dumps = [
+        scratch / str(n) / dump.name if dump.is_file() and archive_kind(dump) else dump
+        for n, dump in enumerate(order.dumps)
+    ]
+    try:
+        for sent, dump in zip(order.dumps, dumps, strict=True):
+            if dump != sent:
+                dump.mkdir(parents=True)
+                unpack(sent, dump, _unpacked_limit(sent, order))
+        yield dumps
+    except ApicheckError as error:
+        message = str(error)
+        for dump in (*order.dumps, *dumps):
+            message = message.replace(str(dump), dump.name)
+        raise type(error)(message) from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
