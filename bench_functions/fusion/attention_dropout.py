@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from bench_functions.api import Arguments, Draw, Randomness
-from bench_functions.arguments import tensors
 from bench_functions.fusion.blocked import Attention, backward, blocks, forward
 from bench_functions.fusion.layouts import to_heads
-from bench_functions.random_apis.significance import EVIDENCE, resolution, sum_limit
+from bench_functions.random_apis.significance import EVIDENCE, gradient_of, resolution, sum_limit
 
 RATE_STEP = 1 / 256  # flash kernels compare one random byte with the rate
 
@@ -100,10 +99,9 @@ class AttentionDropout:
         # The gradients of a row that sees no key are not defined; they stay within its own head.
         heads = ~((grad != 0) & undefined).any(2, keepdim=True).any(3, keepdim=True).any(1, keepdim=True)
         means = [x * heads for x in backward(call, grad, output, peaks, totals)[:3] if x is not None]
-        squared_ranges = _gradient_ranges(call, grad, means, peaks, totals)
-        order = [id(x) for x in tensors([*draw.arguments.args, *draw.arguments.kwargs.values()])]
+        squared_ranges = _gradient_ranges(call, grad, means, peaks, totals, resolution(given.query.dtype))
         for index, (name, mean) in enumerate(zip(("query", "key", "value"), means, strict=True)):
-            gradient = draw.gradients[index if index < len(draw.arguments.args) else _place(order, draw, name)]
+            gradient = gradient_of(draw, draw.arguments.get(index, name))
             if gradient is None or gradient.numel() != mean.numel():
                 continue
             tested = _like(gradient, mean, call.layout).where(heads, 0)
@@ -120,17 +118,15 @@ class AttentionDropout:
         return None
 
 
-def _place(order: list[int], draw: Draw, name: str) -> int:
-    return order.index(id(draw.arguments.kwargs[name]))
-
-
 def _floor(call: Attention) -> float:
     info = torch.finfo(call.query.dtype)
     return info.tiny * info.eps
 
 
-def _gradient_ranges(call: Attention, grad: Tensor, means: list[Tensor], peaks: Tensor, totals: Tensor) -> list[float]:
-    """For each gradient's projection: the sum of the squared weights of the mask's elements in it."""
+def _gradient_ranges(
+    call: Attention, grad: Tensor, means: list[Tensor], peaks: Tensor, totals: Tensor, step: float
+) -> list[float]:
+    """For each gradient's projection: the sum of the squared weights of the mask's elements in it, and of rounding."""
     sums = [0.0, 0.0, 0.0]
     for block in blocks(call):
         weights, incoming = block.probabilities(peaks, totals), block.of_rows(grad)
@@ -140,6 +136,10 @@ def _gradient_ranges(call: Attention, grad: Tensor, means: list[Tensor], peaks: 
             block.of_rows(call.query) @ block.of_columns(means[1]).mT,
         )
         terms = [through_scores * (x - (weights * x).sum(-1, keepdim=True)) for x in directions]
+        # A peaked row's gradient cancels, and what is left is the rounding of its row sum.
+        size = incoming.norm(dim=-1) * block.of_columns(call.value).norm(dim=-1).amax(-1, keepdim=True)
+        rounding = [(2 * step * call.scale * size * (weights * x.abs()).sum(-1))[..., None] for x in directions]
+        terms = [torch.cat(pair, -1) for pair in zip(terms, rounding, strict=True)]
         terms.append(weights * (incoming @ block.of_columns(means[2]).mT))
         sums = [total + float(x.square().sum()) / call.keep_prob**2 for total, x in zip(sums, terms, strict=True)]
     return sums

@@ -1,9 +1,13 @@
 """Tests whose false-alarm rate is bounded for every sample size, by Chernoff's and Hoeffding's inequalities."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from bench_functions.api import Draw
+from bench_functions.arguments import tensors
 
 # Each test raises a false alarm with a probability below exp(-EVIDENCE), about 5e-12; a call makes under 200.
 EVIDENCE = 26.0
@@ -71,3 +75,18 @@ def neighbours_agree(events: Tensor, known: Tensor, chance: float, slack: float)
         if rate_differs(count, trials, 2 * chance * (1 - chance), 2 * slack):
             return f"neighbours along axis {axis} are not independent: {count} of {trials} pairs differ"
     return None
+
+
+def gradient_of(draw: Draw, argument: Any) -> Tensor | None:
+    """The device's gradient of one of the call's tensors."""
+    leaves = tensors([*draw.arguments.args, *draw.arguments.kwargs.values()])
+    return next((gradient for leaf, gradient in zip(leaves, draw.gradients, strict=False) if leaf is argument), None)
+
+
+def first_fault(wrong: Tensor, found: Tensor, what: str) -> str | None:
+    """Describes the elements that are wrong, if any is."""
+    if not wrong.any():
+        return None
+    index = tuple(int(axis) for axis in torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape or (1,)))
+    value = found.expand(wrong.shape).reshape(wrong.shape or (1,))[index].item()
+    return f"{int(wrong.count_nonzero())} of {wrong.numel()} {what}; the first is {value:.6g} at {list(index)}"
