@@ -6,7 +6,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 from checker.devices.host import accelerator_for, usable_cores, usable_memory
 from checker.errors import Cancelled, DeviceError
@@ -15,6 +17,9 @@ from checker.records import Environment, SkipReason
 from checker.runner.case import JUDGE, Task
 from checker.runner.confirm import run_task, unjudged
 from checker.runner.slot import GIB, ForkServers, Lost, Slot
+
+if TYPE_CHECKING:
+    from checker.runner.cluster import Cluster
 
 HEARTBEAT = 0.2
 _MEMORY_SHARE = 0.75
@@ -42,12 +47,22 @@ class _Job:
     cancelled: bool = False
 
 
+def _join(address: str, workers: int | None) -> "Cluster":
+    if not find_spec("ray"):
+        raise DeviceError("--ray needs the package ray, here and on every node; install it with pip")
+    from checker.runner.cluster import Cluster
+
+    return Cluster(address, workers)
+
+
 class WorkerPool:
     """Warm workers. Use it as a context manager; any number of threads may run tasks on it."""
 
     def __init__(self, workers: int | None = None, ray: str | None = None, max_memory: float | None = None) -> None:
         self._cores = usable_cores()
-        self._memory = int(max_memory * GIB if max_memory else usable_memory() * _MEMORY_SHARE)
+        self._cluster = _join(ray, workers) if ray else None
+        memory = self._cluster.memory if self._cluster else usable_memory()
+        self._memory = int(max_memory * GIB if max_memory else memory * _MEMORY_SHARE)
         self._workers = workers or max(1, min(self._cores, self._memory // (2 * _WORKER_MEMORY)))
         self._servers = ForkServers()
         self._changed = threading.Condition()
@@ -67,10 +82,13 @@ class WorkerPool:
         self._servers.close()
         for thread in self._threads.values():
             thread.join()
+        if self._cluster:
+            self._cluster.close()
 
     def start_imports(self, framework: str | None) -> None:
         """Returns at once; the frameworks load while the caller reads the dump."""
-        self._servers.get(framework)
+        if not self._cluster:
+            self._servers.get(framework)
 
     def warm(self, framework: str, device: str = "auto") -> Environment:
         """Opens the devices, and raises DeviceError if one is missing or unusable."""
@@ -103,6 +121,8 @@ class WorkerPool:
         )
 
     def _keys(self, framework: str | None, device: str) -> list[SlotKey]:
+        if self._cluster:
+            return self._cluster.keys(framework, device)
         options = Options(device=device)
         kind = options.device_type if framework else "cpu"
         if kind == "auto":
@@ -169,6 +189,9 @@ class WorkerPool:
                     return job, work
         return None
 
+    def _is_stopped(self, job: _Job) -> bool:
+        return job.cancelled or self._closed
+
     def _serve(self, key: SlotKey) -> None:
         slot = Slot(self._servers, *key)
         while True:
@@ -183,9 +206,12 @@ class WorkerPool:
                 self._busy += 1
                 sharing = min(len(job.keys) - (_SPARE in job.keys), self._busy + len(job.waiting))
                 self._changed.notify_all()
-            started = time.monotonic()
+            started, stop = time.monotonic(), partial(self._is_stopped, job)
             try:
-                result = work.run(slot, max(1, self._cores // sharing), lambda: job.cancelled or self._closed)  # noqa: B023
+                if self._cluster:
+                    result = self._cluster.run(key[0], work.run, stop)
+                else:
+                    result = work.run(slot, max(1, self._cores // sharing), stop)
             except Exception as error:
                 result = error
             job.results.put((work.index, result))
