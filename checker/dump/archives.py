@@ -1,5 +1,6 @@
 """Unpacks zip and tar archives: regular files only, never outside the target folder, within limits."""
 
+import errno
 import lzma
 import os
 import shutil
@@ -14,7 +15,7 @@ from typing import IO, Any
 from checker.dump.limits import MAX_MEMBERS, format_size
 from checker.dump.names import printable
 from checker.dump.stream import open_bytes
-from checker.errors import InputError, LimitError
+from checker.errors import InputError, LimitError, OutputError
 
 _MAX_TAR_HEADER = 2**20
 _MAX_DEPTH = 64
@@ -55,7 +56,7 @@ def unpack(archive: Path, folder: Path, max_bytes: int) -> None:
             if content is None:
                 continue
             if size > 2**20 and size > shutil.disk_usage(folder).free:
-                raise LimitError(f"There is no room to unpack {archive}. Set TMPDIR to a larger disk.")
+                raise OSError(errno.ENOSPC, "")
             target.parent.mkdir(parents=True, exist_ok=True)
             target.unlink(missing_ok=True)  # an updated archive holds a file twice; the last one counts
             if isinstance(content, str):
@@ -64,6 +65,8 @@ def unpack(archive: Path, folder: Path, max_bytes: int) -> None:
                 with content, target.open("wb") as file:
                     shutil.copyfileobj(content, file)
     except _DAMAGE as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise OutputError(f"There is no room to unpack {archive} under {folder.parent}") from None
         reason = printable(str(getattr(error, "strerror", None) or error), 200)
         raise InputError(f"Cannot unpack {archive}: {reason}. If it is cut short, pack or copy it again.") from None
 

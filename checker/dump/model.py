@@ -28,6 +28,8 @@ class TensorSpec:
     checksum: str | None = None
     data_name: str | None = None  # set when the real values are meant to be used
     is_array: bool = False  # a NumPy array, not a framework tensor
+    device: str | None = None
+    identity: int | None = None  # the same number wherever one tensor appears in the dump
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +82,7 @@ class Call:
     backward_position: int | None = None
     problem: str | None = None  # why the forward record cannot be used
     backward_problem: str | None = None
+    flagged: tuple[str, ...] = ()  # the directions that set the device's overflow flag, under task nan_check
 
 
 @dataclass(frozen=True, slots=True)

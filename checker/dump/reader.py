@@ -129,6 +129,8 @@ class _Records:
             call.backward_position, call.grad_outputs = position, ()
         else:
             call.forward_position = position
+        if type(record) is dict and record.get("is_nan"):
+            call.flagged += (kind,)
         try:
             if kind == "debug":
                 call.outputs = (self.decoder.value(record),)

@@ -22,15 +22,20 @@ _COMPANIONS = ("stack.json", "construct.json", "summary.json")
 _DUMP_PART = re.compile(r"(step|rank|proc)_?[0-9]*|pynative|dump\.json(\.gz)?", re.IGNORECASE)
 _HEAD = 2**16
 
+Source = str | os.PathLike[str] | list[Dump]  # dumps that are open already pass through
+
 
 @contextmanager
 def open_dumps(
-    path: str | Path, scratch: str | Path | None = None, max_unpacked: int = MAX_UNPACKED_BYTES
+    path: Source, scratch: str | Path | None = None, max_unpacked: int = MAX_UNPACKED_BYTES
 ) -> Iterator[list[Dump]]:
     """An archive is unpacked under `scratch`, by default the system's temporary folder, and removed on exit.
 
     `max_unpacked` bounds, in bytes, what an archive unpacks to, and the JSON text of all dumps together.
     """
+    if isinstance(path, list):
+        yield path
+        return
     path = Path(path)
     if not os.path.exists(path):
         raise InputError(f"{path} does not exist")
@@ -50,15 +55,21 @@ def open_dumps(
             yield dumps
 
 
-def peek_framework(path: str | Path) -> str | None:
-    """A guess from the head of the first dump, to start imports early; None where that shows nothing."""
+def peek(path: str | Path) -> tuple[str | None, str | None]:
+    """The framework and task in the head of the first dump, to start imports early; None where it shows none."""
+    head = ""
     with suppress(Exception):  # whatever is wrong with the dump, reading it will say
         head = _head(Path(path)).decode(errors="replace")
-        if (named := re.search(r'"framework":\s*"(\w+)"', head)) and named[1] in FRAMEWORKS:
-            return named[1]
-        if types := re.findall(r'"type":\s*"((?:mindspore|torch)\.Tensor)"', head):
-            return infer_framework(types, re.findall(r'"(\w+)\.[\w.]+\.forward', head))
-    return None
+    named = dict(re.findall(r'"(framework|task)":\s*"(\w+)"', head))
+    framework = named.get("framework")
+    if framework not in FRAMEWORKS:
+        types = re.findall(r'"type":\s*"((?:mindspore|torch)\.Tensor)"', head)
+        framework = infer_framework(types, re.findall(r'"(\w+)\.[\w.]{1,200}\.forward', head)) if types else None
+    return framework, named.get("task")
+
+
+def peek_framework(path: str | Path) -> str | None:
+    return peek(path)[0]
 
 
 def _head(path: Path) -> bytes:

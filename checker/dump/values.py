@@ -3,6 +3,7 @@
 import math
 import re
 import reprlib
+import sys
 from typing import Any
 
 from checker.dump.dtypes import parse_dtype
@@ -68,6 +69,10 @@ class Decoder:
             spec.is_array = True
         if "md5" in encoded and type(encoded["md5"]) is str:
             spec.checksum = printable(encoded["md5"]) or None
+        if type(identity := get("tensor_id")) is int:
+            spec.identity = identity
+        if type(device := get("device")) is str:
+            spec.device = sys.intern(printable(device, 40))
         if "strides" in encoded:
             spec.strides = self._strides(encoded["strides"], shape)
         if "Max_except_inf_nan" in encoded or "Min_except_inf_nan" in encoded:

@@ -1,0 +1,215 @@
+"""Decides, record by record, whether a difference was made there or only passed on."""
+
+import math
+import re
+from collections import deque
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from checker.analysis.compare.distance import Distance, distance
+from checker.analysis.timeline import Record, elements, gradients_of, operation, tensors_of
+from checker.dump.dtypes import EPSILONS
+from checker.dump.model import Call, Dump, TensorSpec, Value, tensor_specs
+
+# What honest kernels differ by on equal inputs: a few roundings of a half type, or a long float32 sum.
+_TOLERANCES = {"float64": 1e-6, "float32": 1e-4, "complex128": 1e-6, "complex64": 1e-4}
+_HALF_ROUNDINGS = 2.5
+_GROWTH = 10  # how much a call may magnify the error of its inputs
+_AGREE = 0.05  # inputs that are further apart are never said to agree
+_EXPONENTIAL = re.compile(r"exp$|softmax|entropy|attention|^(sin|cos|tan|sigmoid|log|rsqrt|reciprocal|div|pow)$")
+# A rounding can move an element across a step of these, or of their gradient.
+_STEPS = re.compile(r"^(sign|floor|ceil|round|trunc|floordiv\w*|remainder|fmod|mod|multinomial|bernoulli)$")
+_STEPS_BACKWARD = re.compile(r"relu|max|min|abs|clamp|hard|threshold|topk|sort|median|l1")
+# msprobe records the gradient of their last step, which can have an argument's shape and still not be its gradient.
+_COMPOSITE = re.compile(r"entropy|loss|norm|attention|linear|softm|kldiv")
+
+
+@dataclass(slots=True)
+class Leaf:
+    """A tensor of a record and its counterpart; either may be missing."""
+
+    slot: str
+    target: TensorSpec | None
+    golden: TensorSpec | None
+    golden_slot: str = ""
+    distance: Distance | None = None
+    differs: bool = False
+
+
+@dataclass(slots=True)
+class Comparison:
+    record: Record
+    golden: Record
+    inputs: list[Leaf]
+    outputs: list[Leaf] = field(default_factory=list)
+    input_error: float = 0.0
+    output_error: float | None = None  # None: no output could be compared
+    limit: float = 0.0
+    # origin: the inputs agree and the outputs do not. arrival: an input differs that no compared call made.
+    role: str = ""
+
+
+def slots(name: str, value: Value) -> Iterator[tuple[str, Any]]:
+    """The leaves of a value under msprobe's names for them: `input.0.1`."""
+    if type(value) is tuple or type(value) is dict:
+        for key, item in enumerate(value) if type(value) is tuple else value.items():
+            if type(item) is tuple or type(item) is dict:
+                yield from slots(f"{name}.{key}", item)
+            else:
+                yield f"{name}.{key}", item
+    elif value is not None:
+        yield name, value
+
+
+def tensor_slots(record: Record, outputs: bool) -> list[tuple[str, TensorSpec]]:
+    call = record.call
+    if outputs:
+        found = [*slots("output", gradients_of(call) if record.backward else call.outputs)]
+    elif record.backward:
+        found = [*slots("input", call.grad_outputs)]
+    else:
+        found = [*slots("input", call.args), *slots("input", call.kwargs), *slots("parameters", call.parameters)]
+    return [(slot, spec) for slot, spec in found if type(spec) is TensorSpec]
+
+
+def _pair(targets: list[tuple[str, TensorSpec]], goldens: list[tuple[str, TensorSpec]], in_order: bool) -> list[Leaf]:
+    """By shape, since frameworks order their arguments and gradients differently; `in_order` pairs what is left."""
+    spare = dict(enumerate(goldens))
+    leaves = [Leaf(slot, spec, None) for slot, spec in targets]
+    tests = [lambda a, b: a.shape == b.shape, lambda a, b: sorted(a.shape) == sorted(b.shape)]
+    for fits in (*tests, lambda a, b: in_order):
+        for leaf in leaves:
+            for index, (slot, spec) in spare.items() if leaf.golden is None else ():
+                if fits(leaf.target, spec):
+                    leaf.golden_slot, leaf.golden = slot, spec
+                    del spare[index]
+                    break
+        if not spare:
+            break
+    return leaves + [Leaf("", None, spec, slot) for slot, spec in spare.values()]
+
+
+class Judge:
+    """Takes the pairs of records of two dumps in the target's order."""
+
+    def __init__(self, target: Dump, golden: Dump, tolerance: float | None, by_checksum: bool) -> None:
+        self._folders = target.path.parent, golden.path.parent
+        self._frameworks = target.framework, golden.framework
+        self._tolerance, self._by_checksum = tolerance, by_checksum
+        self._forward_errors: dict[str, float] = {}
+        self._made: set[Hashable] = set()  # the outputs so far that were not equal
+        # Statistics are a small sample of a tensor's error, so the errors just before stand in for the rest.
+        self._recent: deque[float] = deque([0.0], maxlen=16)
+
+    def compare(self, record: Record, golden: Record) -> Comparison:
+        inputs = _pair(tensor_slots(record, False), tensor_slots(golden, False), True)
+        found = Comparison(record, golden, inputs)
+        found.outputs = _pair(tensor_slots(record, True), tensor_slots(golden, True), not record.backward)
+        defined = {id(spec) for spec in record.outputs} if self._comparable(record, golden) else set()
+        for leaf in (*inputs, *(leaf for leaf in found.outputs if id(leaf.target) in defined)):
+            if leaf.target and leaf.golden:
+                leaf.distance = self._distance(leaf.target, leaf.golden, not record.backward)
+        errors = [max(leaf.distance.error, leaf.distance.peak) for leaf in found.outputs if leaf.distance]
+        found.input_error = max((_error(leaf) for leaf in inputs if leaf.distance), default=0.0)
+        if record.backward:
+            found.input_error = max(found.input_error, self._forward_errors.get(record.call.name, 0.0))
+        elif worst := max((found.input_error, *errors)):
+            self._forward_errors[record.call.name] = worst
+        found.output_error = max(errors, default=None)
+        if found.input_error or found.output_error:
+            self._judge(found)
+        return found
+
+    def _distance(self, target: TensorSpec, golden: TensorSpec, masks: bool) -> Distance | None:
+        found = distance(target, golden, self._folders, masks)
+        if self._by_checksum and target.checksum and golden.checksum and target.checksum != golden.checksum:
+            found = found or Distance(math.inf, math.inf)
+            found.error, found.remark = max(found.error, 1e-12), found.remark or "the checksums differ"
+        return found
+
+    def _comparable(self, record: Record, golden: Record) -> bool:
+        """Whether both sides' results mean the same."""
+        if not record.backward or record.is_module:
+            return True
+        sides = zip((record.call, golden.call), self._frameworks, strict=True)
+        doubtful = [call for call, framework in sides if framework == "pytorch" and call.leaf_gradients is None]
+        shapes = [[spec.shape for spec in tensor_specs(call.grad_inputs)] for call in doubtful]
+        return shapes[1] == shapes[0] if len(doubtful) == 2 else all(map(_holds_true_gradients, doubtful))
+
+    def _judge(self, found: Comparison) -> None:
+        record, name = found.record, operation(found.record.call.api)
+        tolerance = self._tolerance_of(found)
+        sampled = any(leaf.distance and not leaf.distance.metrics for leaf in found.inputs)
+        noise = max(found.input_error, *self._recent) if sampled and found.input_error else found.input_error
+        arrived = False
+        for leaf in found.inputs:
+            if leaf.distance and leaf.target:
+                leaf.differs = _error(leaf) > max(tolerance, _GROWTH * max(self._recent) * (not self._by_checksum))
+                arrived |= leaf.differs and _key(leaf.target) not in self._made
+        growth = _GROWTH * (_steepness(record) if record.is_module or _EXPONENTIAL.search(name) else 1)
+        found.limit = 0.0 if self._by_checksum else max(tolerance, growth * noise)
+        steps = noise > 0 and bool(_STEPS.search(name) or (record.backward and _STEPS_BACKWARD.search(name)))
+        beyond = False
+        for leaf in found.outputs:
+            if leaf.distance and leaf.target and (leaf.distance.error or leaf.distance.peak):
+                self._made.add(_key(leaf.target))
+                error = _error(leaf) * _significance(record, leaf.target, leaf.distance)
+                leaf.differs = error > tolerance
+                if noise and (steps or leaf.target.dtype not in EPSILONS):
+                    flips = 3 * max(math.sqrt(noise), 1 / math.sqrt(elements(leaf.target)))
+                    beyond |= leaf.distance.error > max(found.limit, flips)
+                    self._recent.append(min(leaf.distance.error, flips))
+                else:
+                    beyond |= error > found.limit
+                    self._recent.append(error if error <= min(found.limit, _AGREE) else 0.0)
+        if arrived and any(leaf.differs for leaf in found.outputs):
+            found.role = "arrival"
+        elif beyond and found.input_error <= (0 if self._by_checksum else max(_AGREE, tolerance)):
+            found.role = "origin"
+
+    def _tolerance_of(self, found: Comparison) -> float:
+        if self._by_checksum or self._tolerance is not None:
+            return self._tolerance or 0.0
+        calls = (found.record.call, found.golden.call)
+        values = [(call.args, call.kwargs, call.outputs, call.grad_outputs, gradients_of(call)) for call in calls]
+        dtypes = {spec.dtype for spec in tensors_of(*values)}
+        return max((_TOLERANCES.get(dtype) or _HALF_ROUNDINGS * EPSILONS.get(dtype, 0) for dtype in dtypes), default=0)
+
+
+def _error(leaf: Leaf) -> float:
+    return max(leaf.distance.error, leaf.distance.peak) if leaf.distance else 0.0
+
+
+def _key(spec: TensorSpec) -> Hashable:
+    return str(spec.min), str(spec.max), spec.checksum if spec.min is None else None
+
+
+def _holds_true_gradients(call: Call) -> bool:
+    wanted = [spec.shape for spec in tensor_specs(call.args) if spec.requires_grad]
+    given = [spec.shape for spec in tensor_specs(call.grad_inputs)]
+    return wanted == given and not _COMPOSITE.search(operation(call.api))
+
+
+def _steepness(record: Record) -> float:
+    """An exponential turns the absolute error of a large argument into a relative one."""
+    highs = [spec.max for spec in tensor_specs(record.call.args) if spec.dtype in EPSILONS and spec.max]
+    return max((1.0, *(min(high / 4, 100) for high in highs if high > 0)))
+
+
+def _significance(record: Record, output: TensorSpec, found: Distance) -> float:
+    """A sum whose terms cancel, such as the gradient of a bias before a norm, is judged on the scale of its terms."""
+    name = operation(record.call.api)
+    if (
+        (sum(size > 1 for size in output.shape) > 1
+        and record.backward)
+        or not (record.backward or name in ("sum", "mean"))
+    ):
+        return 1.0
+    terms = max(record.inputs, key=elements, default=None)
+    if terms is None or not terms.norm or not elements(output) < elements(terms) or not 0 < terms.norm < math.inf:
+        return 1.0
+    typical = terms.norm / math.sqrt(elements(output))
+    if name == "mean" and not record.backward:
+        typical *= elements(output) / elements(terms)
+    return min(1.0, found.scale / typical) if found.scale else 1.0

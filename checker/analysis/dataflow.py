@@ -1,0 +1,105 @@
+"""Which call made each input. Only our own recorder says so; in other dumps it is inferred from the statistics."""
+
+from collections import deque
+from collections.abc import Hashable
+from enum import Enum
+from typing import NamedTuple
+
+from checker.analysis.timeline import arguments_of, elements, tensors_of
+from checker.dump.dtypes import EPSILONS
+from checker.dump.model import Call, TensorSpec
+
+_RECENT = 24  # outputs among which a loose match is sought
+
+
+class Evidence(Enum):
+    RECORDED = "recorded"
+    STATISTICS = "inferred from equal statistics"
+    VIEW = "inferred, through an unrecorded view or cast"
+    PART = "guessed, through an unrecorded slice or join"
+
+
+class Source(NamedTuple):
+    call: Call
+    slot: int
+    spec: TensorSpec
+
+
+class Link(NamedTuple):
+    source: Source
+    evidence: Evidence
+
+
+def fingerprint(spec: TensorSpec) -> Hashable:
+    if spec.identity is not None:
+        return spec.identity
+    return spec.dtype, spec.shape, spec.checksum, *_numbers(spec.min, spec.max, spec.mean, spec.norm)
+
+
+def _numbers(*values: float | None) -> list[float | str | None]:
+    return [value if value == value else "nan" for value in values]
+
+
+def _view_key(spec: TensorSpec) -> Hashable:
+    return elements(spec), *_numbers(spec.min, spec.max)
+
+
+def trace(calls: list[Call]) -> dict[str, list[Link | None]]:
+    """By call name, the maker of each tensor among its arguments: the latest call with such an output."""
+    exact: dict[Hashable, Source] = {}
+    views: dict[Hashable, Source] = {}
+    recent: deque[Source] = deque(maxlen=_RECENT)
+    used: set[int] = set()
+    links: dict[str, list[Link | None]] = {}
+    for call in calls:
+        found = links[call.name] = []
+        for spec in arguments_of(call):
+            if source := exact.get(fingerprint(spec)):
+                found.append(Link(source, Evidence.STATISTICS if spec.identity is None else Evidence.RECORDED))
+            elif spec.min is None or spec.min == spec.max or (spec.identity is not None and not spec.requires_grad):
+                found.append(None)
+            else:
+                source = views.get(_view_key(spec))
+                found.append(Link(source, Evidence.VIEW) if source else _loose_match(spec, recent, used))
+        used.update(id(link.source.spec) for link in found if link)
+        for slot, spec in enumerate(tensors_of(call.outputs)):
+            source = Source(call, slot, spec)
+            if spec.min is not None or spec.checksum or spec.identity is not None:
+                exact[fingerprint(spec)] = views[_view_key(spec)] = source
+                recent.append(source)
+    return links
+
+
+def _loose_match(spec: TensorSpec, recent: deque[Source], used: set[int]) -> Link | None:
+    if spec.dtype not in EPSILONS or spec.min is None or spec.max is None:
+        return None
+    part = None
+    for source in reversed(recent):
+        made = source.spec
+        if made.dtype not in EPSILONS or made.min is None or made.max is None:
+            continue
+        if made.dtype != spec.dtype and elements(made) == elements(spec):
+            rounding = max(EPSILONS[made.dtype], EPSILONS[spec.dtype])
+            pairs = ((spec.min, made.min, rounding), (spec.max, made.max, rounding), (spec.norm, made.norm, 0.02))
+            if all(a is None or b is None or a == b or abs(a - b) <= share * abs(b) for a, b, share in pairs):
+                return Link(source, Evidence.VIEW)
+        # A slice or a join keeps an extreme. Half types have so few values that this alone is weak evidence,
+        # so the output must also have received a gradient that no known consumer can have sent.
+        elif part is None and spec.requires_grad is not False and source.call.grad_outputs is not None:
+            shared = {abs(spec.min), abs(spec.max)} & {abs(made.min), abs(made.max)} - {0, 1}
+            if shared and (spec.dtype in ("float32", "float64") or id(made) not in used or len(spec.shape) > 2):
+                part = Link(source, Evidence.PART)
+    return part
+
+
+def makers_of_gradient(call: Call, calls: list[Call]) -> list[tuple[Call, TensorSpec]]:
+    """The calls that took this one's outputs and ran backward before it, latest first, with the argument."""
+    links = trace(calls)
+    makers = [
+        (consumer, argument)
+        for consumer in calls
+        if consumer.backward_position is not None and consumer.backward_position < (call.backward_position or 0)
+        for argument, link in zip(arguments_of(consumer), links[consumer.name], strict=True)
+        if link and link.source.call is call
+    ]
+    return sorted(makers, key=lambda maker: -(maker[0].backward_position or 0))

@@ -1,0 +1,129 @@
+"""A graph as DOT, and as SVG through Graphviz."""
+
+import subprocess
+from collections import defaultdict
+
+import graphviz
+
+from checker.analysis.dataflow import Evidence
+from checker.analysis.findings import describe_values
+from checker.analysis.graph.model import Edge, Graph, Node
+from checker.dump.model import TensorSpec
+from checker.dump.names import printable
+from checker.errors import OutputError
+
+_FILLS = {
+    "": ("#e8f0fe", ""),
+    "SKIP": ("#eceff3", "grey: not judged"),
+    "pass": ("#cdeed8", "green: pass"),
+    "affected": ("#ffdcb8", "orange: holds what an overflow made"),
+    "warning": ("#fff1a8", "yellow: warning"),
+    "error": ("#ffb3b8", "pink: error"),
+    "overflow": ("#ff6b6b", "red: overflow starts here"),
+}
+_STYLES = {Evidence.RECORDED: "solid", Evidence.STATISTICS: "dashed", Evidence.VIEW: "dashed", Evidence.PART: "dotted"}
+_FONT = "DejaVu Sans"
+_MAX_DEPTH = 6
+_SECONDS = 120
+
+
+def legend(graph: Graph) -> list[str]:
+    statuses = {node.status for node in graph.functions}
+    styles = {_STYLES[edge.evidence] for edge in graph.edges}
+    lines = [
+        "Arrows follow the gradient.",
+        "A dashed edge is not recorded in the dump: it is inferred from the tensors' statistics."
+        * ("dashed" in styles),
+        "A dotted edge is a guess across a slice or join that was not dumped." * ("dotted" in styles),
+        "; ".join(words for status, (_, words) in _FILLS.items() if words and status in statuses),
+    ]
+    return [*filter(None, lines), *graph.notes]
+
+
+def to_dot(graph: Graph) -> str:
+    dot = graphviz.Digraph(
+        "backward",
+        graph_attr={"fontname": _FONT, "fontsize": "12", "labelloc": "t", "labeljust": "l", "newrank": "true"},
+        node_attr={"fontname": _FONT, "fontsize": "11", "shape": "box", "style": "filled,rounded", "height": "0.3"},
+        edge_attr={"fontname": _FONT, "fontsize": "8", "color": "#5b6577", "fontcolor": "#39414f"},
+    )
+    dot.attr(label=_text(graph.title, *legend(graph)), ranksep="0.2", nodesep="0.25", nslimit="4", mclimit="0.5")
+    ends = (node for edge in graph.edges for node in (edge.consumer, edge.producer))
+    ids = {node: f"n{number}" for number, node in enumerate(dict.fromkeys((*graph.functions, *ends)))}
+    _add_module(dot, [(node.module.split(".", _MAX_DEPTH) if node.module else [], node) for node in ids], [], ids)
+    for edge in graph.edges:
+        look = {"color": "#b4bac6"} if edge.value and edge.value.requires_grad is False else {}
+        dot.edge(ids[edge.consumer], ids[edge.producer], _edge_label(edge), style=_STYLES[edge.evidence], **look)
+    return dot.source
+
+
+def _add_module(
+    dot: graphviz.Digraph, members: list[tuple[list[str], Node]], path: list[str], ids: dict[Node, str]
+) -> None:
+    children = defaultdict(list)
+    for parts, node in members:
+        if len(parts) > len(path):
+            children[parts[len(path)]].append((parts, node))
+        else:
+            _add_node(dot, node, ids[node])
+    for name, inner in children.items():
+        if all(len(parts) > len(path) + 1 for parts, _ in inner) and not name.isdigit():  # a mere container
+            _add_module(dot, inner, [*path, name], ids)
+            continue
+        with dot.subgraph(name=f"cluster_{ids[inner[0][1]]}_{len(path)}") as cluster:
+            cluster.attr(
+                label=_text(".".join((*path, name))), style="filled,rounded", color="#9aa5b8", fillcolor="#00204008"
+            )
+            _add_module(cluster, inner, [*path, name], ids)
+
+
+def _add_node(dot: graphviz.Digraph, node: Node, name: str) -> None:
+    status, fill = [node.status] * (node.status not in ("", "pass", "SKIP")), _FILLS[node.status][0]
+    if node.folded:
+        label = _text(node.name, node.function, *status, end="\\n")
+        dot.node(name, label, peripheries="2", margin="0.3,0.2", fillcolor=fill if node.status else "#eceff3")
+    elif node.function:
+        dot.node(name, _text(node.name, *status, end="\\n"), fillcolor=fill)
+    else:
+        dot.node(name, _text(node.name, end=""), fontsize="9", color="#9aa5b8", fillcolor=fill if status else "white")
+
+
+def _edge_label(edge: Edge) -> str:
+    value = edge.value
+    if value is None:
+        return _text(edge.name)
+    needs = {True: "needs gradient", False: "no gradient", None: ""}[value.requires_grad]
+    form = ", ".join(filter(None, (f"{value.dtype}{list(value.shape)}", value.device, needs)))
+    how = edge.evidence.value if edge.evidence in (Evidence.VIEW, Evidence.PART) else ""
+    lines = (edge.name, form, _statistics("value", value), _statistics("grad", edge.gradient), how)
+    return _text(*(f" {line}" for line in lines if line))
+
+
+def _statistics(title: str, spec: TensorSpec | None) -> str:
+    if spec is None or not (extremes := describe_values(spec, 3)):
+        return ""
+    sums = [
+        f", {name} {x:.3g}" for name, x in (("mean", spec.mean), ("norm", spec.norm)) if x is not None and spec.shape
+    ]
+    return f"{title} {extremes}{''.join(sums) * (spec.min == spec.min)}"
+
+
+def _text(*lines: str, end: str = "\\l") -> str:
+    """Graphviz reads backslashes, entities and a leading `<` in a label; text from a dump gets none of that."""
+    return graphviz.nohtml("".join(graphviz.escape(printable(line, 200).replace("&", "&amp;")) + end for line in lines))
+
+
+def to_svg(source: str) -> str:
+    try:
+        done = subprocess.run(
+            ["dot", "-Tsvg"], input=source.encode(), capture_output=True, timeout=_SECONDS, check=True
+        )
+    except FileNotFoundError:
+        problem = "Graphviz is not installed (apt install graphviz, or conda install graphviz)"
+    except subprocess.TimeoutExpired:
+        problem = f"Graphviz took over {_SECONDS} s; expand less"
+    except subprocess.CalledProcessError as error:
+        problem = f"Graphviz failed: {error.stderr.decode(errors='replace')[:300]}"
+    else:
+        return done.stdout.decode()
+    raise OutputError(f"graph.dot was written, but not graph.svg: {problem}")

@@ -1,0 +1,116 @@
+"""The backward graph of a dump."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+
+from checker.analysis.dataflow import Evidence, Link, fingerprint, trace
+from checker.analysis.graph.model import FINDINGS, Edge, Graph, Node, worst
+from checker.analysis.overflow import Trace
+from checker.analysis.timeline import ancestors, arguments_of, tensors_of
+from checker.dump.dtypes import is_floating
+from checker.dump.model import Call, Dump, TensorSpec
+from checker.dump.names import module_path
+from checker.dump.sites import read_parents
+from checker.errors import InputError
+
+
+def graph_of_dump(search: Trace, verdicts: Mapping[str, str]) -> Graph:
+    dump, parents = search.dump, read_parents(search.dump)
+    containers = set(parents.values())
+    calls = dump.calls or [m for m in dump.modules if m.name not in containers and ".parameters_grad" not in m.name]
+    if not calls:
+        raise InputError(f"{dump.label or dump.path.name} has no records to draw")
+    links = trace(calls)
+    graph = Graph(f"{dump.label or 'Backward graph'} ({dump.framework})", [], [])
+    drawn = _differentiated(calls, links)
+    if not drawn:
+        graph.notes.append("The dump has no backward records, so every forward call is drawn.")
+    statuses = dict(verdicts)
+    for event in search.events:
+        record = (event is search.events[0] and search.explain(event)[0]) or search.records[event.index]
+        status = "affected" if event.role == "follows" else "overflow"
+        statuses[record.call.name] = worst(status, statuses.get(record.call.name, ""))
+    nodes = {}
+    for call in calls:
+        status, parent = statuses.get(call.name, ""), parents.get(call.name)
+        if not drawn or call.name in drawn or status in FINDINGS:
+            module = module_path(parent) or parent if parent else ""
+            nodes[call.name] = Node(call.name, call.api, module, status)
+    graph.functions = list(nodes.values())
+    origin = search.events and search.explain(search.events[0])[1].call
+    graph.first = nodes.get(origin or "") or next((node for node in graph.functions if node.status in FINDINGS), None)
+
+    parameters, leaves = _Parameters(dump, parents), {}
+    for call in calls:
+        consumer = nodes.get(call.name)
+        for slot, (spec, link) in enumerate(zip(arguments_of(call), links[call.name], strict=True) if consumer else ()):
+            assert consumer
+            if link and (producer := nodes.get(link.source.call.name)):
+                source = link.source
+                arriving = [each for each in tensors_of(source.call.grad_outputs) if each.shape == source.spec.shape]
+                gradient = arriving[min(source.slot, len(arriving) - 1)] if arriving else None
+                name, evidence = f"{source.call.name} output {source.slot}", link.evidence
+            else:
+                name, gradient = parameters.find(call, spec) or ("", None)
+                gradient, evidence = _gradient_of(call, slot) or gradient, Evidence.RECORDED
+                producer = Node(
+                    name or (link.source.call.name if link else "leaf or unrecorded"), module=consumer.module
+                )
+                if name:  # a tied weight is one node
+                    producer = leaves.setdefault(name, producer)
+                name = name or f"input {slot}"
+            if spec.requires_grad is None and drawn and (gradient or link or not is_floating(spec.dtype)):
+                spec = replace(spec, requires_grad=gradient is not None)
+            graph.edges.append(Edge(consumer, producer, name, spec, gradient, evidence))
+    if not any(edge.value and edge.value.device for edge in graph.edges):
+        graph.notes.append("The dump does not record devices.")
+    return graph
+
+
+def _differentiated(calls: list[Call], links: Mapping[str, list[Link | None]]) -> set[str]:
+    """The calls with a backward record, and those without one that lie between two such calls."""
+    drawn = {call.name for call in calls if call.backward_position is not None}
+    downstream = set(drawn)
+    for call in calls:
+        makers = (link.source.call.name for link in links[call.name] if link)
+        if any(is_floating(spec.dtype) and spec.requires_grad is not False for spec in tensors_of(call.outputs)):
+            downstream.update([call.name] if downstream.intersection(makers) else ())
+    for call in reversed(calls):
+        if call.name in drawn:
+            drawn.update(downstream.intersection(link.source.call.name for link in links[call.name] if link))
+    return drawn
+
+
+def _gradient_of(call: Call, slot: int) -> TensorSpec | None:
+    if call.leaf_gradients is not None:
+        return call.leaf_gradients[slot] if slot < len(call.leaf_gradients) else None
+    arguments, gradients = arguments_of(call), tensors_of(call.grad_inputs)
+    spec = arguments[slot]
+    rivals = [other for other in arguments if other.shape == spec.shape and other.requires_grad is not False]
+    fitting = [gradient for gradient in gradients if gradient.shape == spec.shape]
+    pairs = zip(rivals, fitting, strict=True) if len(rivals) == len(fitting) and is_floating(spec.dtype) else ()
+    return next((gradient for rival, gradient in pairs if rival is spec), None)
+
+
+class _Parameters:
+    """Names weights from the records of the modules around a call."""
+
+    def __init__(self, dump: Dump, parents: dict[str, str]) -> None:
+        self._parents = parents
+        self._names: dict[tuple[str, Hashable], str] = {}
+        self._gradients: dict[str, TensorSpec] = {}
+        for module in dump.modules:
+            owner, is_gradient, _ = module.name.partition(".parameters_grad")
+            path = ".".join(owner.split(".")[1 : -1 if is_gradient else -2])
+            for name, value in (module.parameters or {}).items():
+                for spec in tensors_of(value):
+                    if is_gradient:
+                        self._gradients[f"{path}.{name}".lstrip(".")] = spec
+                    else:
+                        self._names[module.name, fingerprint(spec)] = f"{path}.{name}".lstrip(".")
+
+    def find(self, call: Call, spec: TensorSpec) -> tuple[str, TensorSpec | None] | None:
+        for module in ancestors(call.name, self._parents) if self._names else ():
+            if name := self._names.get((module, fingerprint(spec))):
+                return name, self._gradients.get(name)
+        return None
