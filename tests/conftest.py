@@ -15,3 +15,12 @@ def corpus():
     if not CORPUS.is_dir():
         pytest.skip("the sample dumps are not beside this checkout")
     return CORPUS
+
+
+@pytest.fixture(scope="session")
+def pool():
+    """Warm workers, so that a test does not pay for importing the frameworks."""
+    from checker.runner.pool import WorkerPool
+
+    with WorkerPool(workers=2) as workers:
+        yield workers

@@ -22,6 +22,7 @@ from checker.reports import folder as results
 from checker.runner.case import Task
 from checker.runner.plan import Plan, plan_cases
 from checker.runner.pool import WorkerPool
+from checker.runner.reproduce import write_repros
 
 # Options that change how a run is carried out or gated, but no verdict.
 _FREE_ON_RESUME = ("device", "workers", "ray", "max_memory", "strict", "min_coverage", "baseline", "save_error_data")
@@ -78,7 +79,11 @@ def check(
             done += weights[open_cases[index]]
             report(done, total)
 
-        rows = list(_rows(dumps, plan, journal.results))
+        failed = {n: result for n, result in sorted(journal.results.items()) if result.status.is_finding}
+        findings = [(plan.names[n], Task(plan.cases[n], options, replayed), result) for n, result in failed.items()]
+        write_repros(folder, findings, lambda tasks: run_tasks(pool, tasks, cancel))
+
+        rows = list(rows_of(dumps, plan, journal.results))
         seconds = time.monotonic() - started
         name, cases = Path(dump).resolve().name, len(plan.cases)
         run = Run(name, framework, options, environment, bench_versions, rows, cases, seconds, folder, timestamp)
@@ -128,7 +133,7 @@ def _identity(
     }
 
 
-def _rows(dumps: Sequence[Dump], plan: Plan, judged: dict[int, CaseResult]) -> Iterator[Row]:
+def rows_of(dumps: Sequence[Dump], plan: Plan, judged: dict[int, CaseResult]) -> Iterator[Row]:
     assignments = iter(plan.assignments)
     findings = {number for number, result in judged.items() if result.status.is_finding}
     for dump in dumps:

@@ -25,6 +25,7 @@ class Assessment:
     status: Status
     rms_share: float = 0.0  # the whole tensor's error over its limit
     share: torch.Tensor | None = None  # each element's error over its limit, when asked for
+    unmatched: bool = False  # a NaN or infinity on one side only
 
 
 def assess(tested: torch.Tensor, expected: Expectation, *, keep_shares: bool = False) -> Assessment:
@@ -53,7 +54,8 @@ def _assess_exact(tested: torch.Tensor, expected: Expectation, keep_shares: bool
     quantised = expected.steps and expected.kind is not Kind.EXACT and any(map(is_inexact, expected.operands))
     if not wrong or (quantised and not is_inexact(tested) and tally.max_error <= 1 and wrong <= tally.count / 50):
         return Assessment(tally.metrics(), Status.PASS)
-    return Assessment(tally.metrics(math.inf), Status.ERROR, share=None if share is None else share.reshape(shape))
+    share = None if share is None else share.reshape(shape)
+    return Assessment(tally.metrics(math.inf), Status.ERROR, 0.0, share, tally.unmatched)
 
 
 def _differs(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -80,7 +82,7 @@ def _assess_rounded(tested: torch.Tensor, expected: Expectation, keep_shares: bo
             error_squares += tally.error_squares - before
         honest = floors.honest_error(block, ulp)
         honest_squares += squares(honest)
-        if difference.unmatched is not None and difference.unmatched.any():
+        if difference.unmatched is not None:
             error = error.masked_fill(difference.unmatched, math.inf)
         elif difference.ulp_error <= 1 and shares is None:  # no floor could matter
             worst = max(worst, difference.ulp_error / factor)
@@ -100,7 +102,7 @@ def _assess_rounded(tested: torch.Tensor, expected: Expectation, keep_shares: bo
     if slight and shares is not None:
         slight = not _any_gross(tested, bench, shares, math.sqrt(tally.bench_squares / tally.count))
     status = Status.WARNING if slight else Status.ERROR
-    return Assessment(metrics, status, rms_share, None if shares is None else shares.reshape(shape))
+    return Assessment(metrics, status, rms_share, None if shares is None else shares.reshape(shape), tally.unmatched)
 
 
 def _any_gross(tested: torch.Tensor, bench: torch.Tensor, shares: torch.Tensor, rms: float) -> bool:

@@ -55,6 +55,7 @@ class Tally:
     max_error: float = 0.0
     max_relative: float = 0.0
     max_ulp: float = 0.0
+    unmatched: bool = False
 
     def add(self, tested: torch.Tensor, bench: torch.Tensor) -> Difference:
         if bench.dtype not in (torch.float32, torch.float64) or tested.dtype.itemsize > bench.dtype.itemsize:
@@ -67,6 +68,8 @@ class Tally:
             if not math.isfinite(sum(sums)):
                 tested, bench, unmatched = _without_non_finite(tested, bench, self.precision)
                 sums = squares(tested), squares(bench)
+                unmatched = unmatched if unmatched.any() else None
+                self.unmatched |= unmatched is not None
         error, magnitude = (tested - bench).abs(), bench.abs()
         ulp = self.precision.ulp(magnitude)
         largest, ulp_error, error_squares = error.max().item(), 0.0, 0.0

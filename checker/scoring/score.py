@@ -28,7 +28,7 @@ def score_output(index: int, tested: torch.Tensor, looks: Iterable[Expectation],
     dtypes = dtype_name(expected.bench.dtype), dtype_name(tested.dtype)
     score = Score(index, assessment.status, *dtypes, tuple(tested.shape), assessment.metrics)
     # No standard accepts a wrong integer, or a NaN where there should be none.
-    beyond_any_standard = not is_inexact(tested) or _finiteness_differs(tested, expected, assessment)
+    beyond_any_standard = not is_inexact(tested) or assessment.unmatched
     if standard != "budget" and not beyond_any_standard:
         score.status, score.message = _apply(standard, tested, expected, assessment)
     if score.status.is_finding and assessment.status.is_finding:
@@ -39,12 +39,6 @@ def score_output(index: int, tested: torch.Tensor, looks: Iterable[Expectation],
             score.status, score.message = assessment.status, _describe(evidence, assessment)
         score.cause, score.picture = likely_cause(evidence), draw_picture(evidence)
     return score
-
-
-def _finiteness_differs(tested: torch.Tensor, expected: Expectation, assessment: Assessment) -> bool:
-    if assessment.metrics.budget_share < math.inf:
-        return False
-    return not torch.equal(tested.isfinite(), expected.bench.to(tested.dtype).isfinite())
 
 
 def _apply(standard: str, tested: torch.Tensor, expected: Expectation, assessment: Assessment) -> standards.Ruling:

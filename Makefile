@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# msprobe gets an environment of its own, and only where its runner lies beside the checkout.
+PEER := $(if $(wildcard ../shared/tools/run_peer.py),.venv-peer/bin/msprobe)
+
+.PHONY: run test lint bench
+
+run: .venv/installed
+	$(BIN)/apicheck run examples/sample-dump
+
+test: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: export PEER_PYTHON := $(if $(PEER),$(abspath .venv-peer/bin/python))
+
+bench: .venv/installed-dev $(PEER)
+	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.injection
+	$(BIN)/python -m benchmarks.causes
+	$(BIN)/python -m benchmarks.speed $(WORK)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[mindspore]'
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(INSTALL) --editable '.[mindspore,ray,tensorboard,paddle,dev]'
+	touch $@
+
+.venv-peer/bin/msprobe:
+	$(PYTHON) -m venv .venv-peer
+	.venv-peer/bin/pip install --quiet --constraint constraints.txt torch mindspore numpy mindstudio-probe==26.2.0

@@ -1,0 +1,110 @@
+import math
+
+import numpy as np
+import pytest
+
+from checker.errors import InputError
+from checker.records import SkipReason, Status
+from tests.dumps import call, tensor
+
+X = np.linspace(-2, 2, 12, dtype=np.float32).reshape(3, 4)
+
+
+def statuses(result):
+    return [verdict.status.value for verdict in result.verdicts.values()]
+
+
+def test_recorded_outputs_and_gradients_are_judged_without_a_device(judged):
+    wrong_gradient = call("Mint.mul.0", [X, X + 1], [X * (X + 1)], grads=[X], gradients=[X * X, X * (X + 1)])
+    results = judged(call("Mint.exp.0", [X], [np.exp(X)]), call("Mint.exp.1", [X], [np.exp(X) + 0.1]), wrong_gradient)
+    assert [statuses(result) for result in results.values()] == [["pass"], ["error"], ["pass", "error"]]
+    assert not any(result.replayed for result in results.values())
+
+
+def test_replay_runs_the_device_in_place_of_the_record(judged):
+    (result,) = judged(call("Mint.exp.0", [X], [np.exp(X) + 0.1]), replay=True).values()
+    assert (result.status, result.replayed) == (Status.PASS, True)
+
+
+@pytest.mark.parametrize("name", ["gone.npy", "../../dump.json", "/etc/hostname"])
+def test_a_missing_tensor_file_is_never_replaced_by_made_up_values(judged, name):
+    (result,) = judged(call("Mint.add.0", [X, tensor([3, 4], data_name=name)], [X]), replay=True).values()
+    assert result.forward.skip_reason is SkipReason.MISSING_TENSOR
+
+
+def test_each_tensor_of_a_list_gets_its_gradient(judged):
+    parts, whole = [tensor([2, 3]), tensor([4, 3])], tensor([6, 3])
+    (result,) = judged(call("Mint.cat.0", [parts, 0], [whole], grads=[whole])).values()
+    assert [(score.shape, score.status) for score in result.backward.scores] == [((2, 3), "pass"), ((4, 3), "pass")]
+
+
+def test_each_odd_call_costs_only_its_own_row(judged):
+    x = tensor([3])
+    results = judged(
+        call("Mint.save.0", [x, "file"], [x]),
+        call("Mint.stack.0", [[x, x]], [tensor([2, 3])]),
+        call("Mint.matmul.0", [tensor([2, 3]), tensor([5, 2])], [x]),
+        call("Mint.abs.0", [x], [tensor([4])]),
+        {"Mint.neg.0.forward": 7},
+        call("Mint.neg.1", [x], [x]),
+        call("Mint.sin.0", [x], [x]),
+        exclude="sin",
+    )
+    assert [result.forward.skip_reason for result in results.values()] == [
+        SkipReason.NO_REFERENCE,
+        SkipReason.NO_KERNEL,
+        *[SkipReason.CANNOT_REBUILD] * 3,
+        None,
+        SkipReason.NOT_SELECTED,
+    ]
+
+
+def test_a_dump_without_api_records_says_what_to_do(judged):
+    with pytest.raises(InputError, match='level "L1"'):
+        judged({"Cell.net.Net.forward.0": {"input_args": [], "output": []}})
+
+
+def test_masked_half_precision_scores_raise_no_alarm(judged):
+    scores, probabilities = tensor([2, 8, 8], -math.inf, 4.0, "Float16"), tensor([2, 8, 8], 0, 1, "Float16")
+    softmax = call("MintFunctional.softmax.0", [scores, -1], [probabilities], grads=[probabilities], gradients=[scores])
+    assert statuses(judged(softmax)["MintFunctional.softmax.0"]) == ["pass", "pass"]
+
+
+def test_the_layout_probe_finds_mindspores_split_gradient(judged):
+    whole, half = tensor([4, 6]), tensor([4, 3])
+    split = call("Mint.split.0", [whole, 3, 1], [half, half], grads=[half, half], gradients=[whole])
+    assert statuses(judged(split, probe="none")["Mint.split.0"]) == ["pass", "pass"]
+    result = judged(split)["Mint.split.0"]
+    assert statuses(result) == ["pass", "error"]
+    assert result.backward.scores[-1].cause == "only when non-contiguous"
+
+
+def test_the_value_probe_finds_mindspores_minimum_dropping_nan(judged):
+    minimum = call("Mint.minimum.0", [tensor([5]), tensor([5])], [tensor([5])])
+    assert judged(minimum)["Mint.minimum.0"].status is Status.PASS
+    result = judged(minimum, probe="values")["Mint.minimum.0"]
+    assert result.status is Status.WARNING
+    assert "expected nan" in result.forward.message
+
+
+def test_autocast_and_a_lost_dtype_are_restored_from_the_output(judged):
+    single, half = tensor([4, 4], dtype="torch.float32"), tensor([4, 4], dtype="torch.bfloat16")
+    calls = call("Functional.linear.0", [half, single], [half]), call("Tensor.to.0", [single, {}], [half])
+    for result in judged(*calls, framework="pytorch", device="cpu").values():
+        assert (result.status, result.forward.scores[0].tested_dtype) == (Status.PASS, "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("framework", "name", "dtype", "target"),
+    [
+        ("pytorch", "Torch.exp.0", "torch.float32", "mindspore"),
+        ("mindspore", "Mint.exp.0", "Float32", "pytorch"),
+        ("mindtorch", "Torch.exp.0", "Float32", None),
+    ],
+)
+def test_a_dump_replays_on_another_framework(judged, framework, name, dtype, target):
+    x = tensor([3, 4], dtype=dtype)
+    result = judged(call(name, [x], [x], grads=[x], gradients=[x]), framework=framework, target=target, device="cpu")[
+        name
+    ]
+    assert statuses(result) == ["pass", "pass"]
