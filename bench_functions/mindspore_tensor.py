@@ -18,7 +18,7 @@ from bench_functions.mindspore_ops.spelling import respelled
 from bench_functions.pytorch import OPERATORS
 from bench_functions.pytorch.rows import derive
 
-_AS_IN_OPS = """abs absolute acos acosh addbmm addcdiv addcmul addmm addmv adjoint all amax amin aminmax angle any
+_AS_IN_OPS = """abs absolute acos acosh addbmm addcdiv addcmul addmm addmv addr adjoint all amax amin aminmax angle any
     approximate_equal arccos arccosh arcsin arcsinh arctan arctan2 arctanh argsort argwhere asin asinh atan atan2 atanh
     baddbmm bincount bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor bmm ceil cholesky
     cholesky_inverse cholesky_solve chunk clamp clip col2im conj copysign cos cosh count_nonzero cov cross cummax cummin
@@ -35,6 +35,7 @@ _AS_IN_OPS = """abs absolute acos acosh addbmm addcdiv addcmul addmm addmv adjoi
     sin sinc sinh slice_scatter slogdet soft_shrink softmax split sqrt square subtract svd swapaxes swapdims t tan tanh
     tensor_split top_k topk tril triu true_divide trunc type_as unbind unfold unique_consecutive unique_with_pad
     unsorted_segment_max unsorted_segment_min unsorted_segment_prod unsqueeze view_as vsplit xdivy xlogy add sub"""
+_CASTS = "bfloat16 bool byte double float half int long short"
 _IN_PLACE = """add addmm clamp div erfinv exp fill fill_diagonal floor floor_divide index_add index_fill index_put log
     masked_fill masked_scatter mul put remainder scatter scatter_add sigmoid sign sub tanh"""
 
@@ -209,12 +210,12 @@ def _position(name: str) -> Api:
     )
 
 
-def _index_first(name: str) -> Api:
-    ranked = canonical.ranked(Arg(1, "dim", default=0))
+def _with_value(name: str) -> Api:
+    """Values come first, despite the name."""
     return like(
         name,
-        lambda input, dim=0, keepdim=False: reductions.int32(getattr(input, name)(dim, keepdim))[::-1],
-        canonical=lambda call, outputs: ranked(call, outputs[::-1])[::-1],
+        lambda input, dim=0, keepdim=False: ROWS[name].reference(input, dim, keepdim),
+        canonical=canonical.ranked(Arg(1, "dim", default=0)),
     )
 
 
@@ -228,7 +229,8 @@ _SCATTER = _overloaded(
 _METHODS: Table = {
     **{name: ROWS[name] for name in _AS_IN_OPS.split()},
     **{f"scatter_{how}": ROWS[f"tensor_scatter_{how}"] for how in ("div", "max", "min", "mul", "sub")},
-    **same("allclose bfloat16 bitwise_not bool byte clone contiguous dim double float half int item long short"),
+    **{name: like(name, getattr(Tensor, name)) for name in _CASTS.split()},
+    **same("allclose bitwise_not clone contiguous dim item"),
     **same("kthvalue nelement reshape_as triangular_solve unique"),
     **_takes_sizes("broadcast_to", shapes.broadcast_to),
     **_takes_sizes("expand", shapes.broadcast_to),
@@ -240,7 +242,6 @@ _METHODS: Table = {
     **_takes_sizes("tile", ROWS["tile"].reference),
     **_takes_sizes("view", view),
     **redefined(
-        addr=lambda input, vec1, vec2, beta=1, alpha=1: input.addr(vec1, vec2, beta=beta, alpha=alpha),
         cumsum=cumsum,
         fill=lambda input, value: shapes.full_like(input, torch.nan if value is None else value),
         flatten=flatten,
@@ -264,9 +265,9 @@ _METHODS: Table = {
         type=type_,
     ),
     "argmax": _position("argmax"),
-    "argmax_with_value": _index_first("max"),
+    "argmax_with_value": _with_value("max"),
     "argmin": _position("argmin"),
-    "argmin_with_value": _index_first("min"),
+    "argmin_with_value": _with_value("min"),
     "astype": like("to", to),
     "choose": like("gather", choose, constrain=None),
     "copy": _COPY,

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bench_functions.api import Api, Kind, Table
-from bench_functions.constraints import nonzero_divisor
+from bench_functions.api import Api, Kind, Reading, Table
+from bench_functions.constraints import non_negative, nonzero_divisor
 from bench_functions.mindspore_ops import special
 from bench_functions.mindspore_ops.rows import Function, beside, cast, like, plain, redefined, same
 from bench_functions.pytorch.rows import derive
@@ -72,12 +72,20 @@ _BINARY = same(
     "xdivy": like(
         "div", lambda x, y: torch.where(x == 0, 0, x / y.where(x != 0, 1)), constrain=nonzero_divisor(), restore=None
     ),
-    "zeta": like("exp", torch.special.zeta),
+    "zeta": like("exp", lambda x, y: torch.special.zeta(x.detach(), y)),
 }
+
+_COMPLEX_ABS = like("abs", lambda input: input.abs().to(input.dtype))  # as the CPU kernel returns it
+_ABS = like(
+    "abs",
+    restore=lambda call, recorded: [
+        Reading(call, api=_COMPLEX_ABS if recorded and recorded[0].dtype.is_complex else None)
+    ],
+)
 
 TABLE: Table = {
     **same(
-        """abs absolute acos acosh add angle arccos arccosh arcsin arcsinh arctan arctanh asin asinh atan atanh ceil
+        """acos acosh add angle arccos arccosh arcsin arcsinh arctan arctanh asin asinh atan atanh ceil
         conj copysign cos cosh deg2rad digamma div divide erf erfc erfinv exp exp2 expm1 float_power floor fmax fmin
         frac gcd hypot i0 is_complex is_floating_point is_nonzero isclose isfinite isinf isnan isneginf isposinf isreal
         lcm ldexp lerp lgamma log log10 log1p log2 logaddexp logaddexp2 logical_not logit mul multiply mvlgamma
@@ -105,6 +113,8 @@ TABLE: Table = {
         softmax=softmax,
         softmin=lambda input, dim=-1, *, dtype=None: softmax(-cast(input, dtype), dim),
     ),
+    "abs": _ABS,
+    "absolute": _ABS,
     "accumulate_n": like("sum", lambda input: sum(input[1:], input[0])),
     "addn": like("sum", lambda input: sum(input[1:], input[0])),
     "approximate_equal": like("isclose", lambda input, other, tolerance=1e-5: (input - other).abs() < tolerance),
@@ -115,8 +125,8 @@ TABLE: Table = {
     # These oscillate, so the error near a zero follows the amplitude.
     "bessel_j0": Api(partial(special.bessel_j, 0), Kind.ROWWISE),
     "bessel_j1": Api(partial(special.bessel_j, 1), Kind.ROWWISE),
-    "bessel_y0": Api(partial(special.bessel_y, 0), Kind.ROWWISE),
-    "bessel_y1": Api(partial(special.bessel_y, 1), Kind.ROWWISE),
+    "bessel_y0": Api(partial(special.bessel_y, 0), Kind.ROWWISE, constrain=non_negative()),
+    "bessel_y1": Api(partial(special.bessel_y, 1), Kind.ROWWISE, constrain=non_negative()),
     "bessel_k0": like("i0", lambda input: special.bessel_k0e(input) * (-input).exp(), composite=True),
     "bessel_k0e": like("i0", lambda input: special.bessel_k0e(input), composite=True),
     "bessel_k1": like("i0", lambda input: special.bessel_k1e(input) * (-input).exp(), composite=True),

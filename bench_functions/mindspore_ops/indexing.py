@@ -143,6 +143,18 @@ def where(condition: Tensor, input: Any, other: Any) -> Tensor:
     return torch.where(condition.bool(), input, other)
 
 
+def searchsorted(sorted_sequence: Tensor, values: Any, **options: Any) -> Tensor:
+    given = {name: value for name, value in options.items() if value is not None}
+    return torch.searchsorted(
+        sorted_sequence, values, **given | ({"sorter": given["sorter"].long()} if "sorter" in given else {})
+    )
+
+
+def assign(variable: Tensor, value: Any) -> Tensor:
+    """Writing to a variable lies outside MindSpore's differentiation: the gradient stays with the variable."""
+    return beside(variable, value).detach() + (variable - variable.detach()).nan_to_num()
+
+
 def bucketize(input: Tensor, boundaries: Any, *, right: bool = False) -> Tensor:
     dtype = torch.promote_types(input.dtype, torch.float32)
     edges = torch.tensor(boundaries, dtype=dtype, device=input.device)
@@ -213,7 +225,8 @@ def set_item(input: Tensor, index: Any, value: Any) -> Tensor:
 
 
 def _rows_in_place(how: str, input: Tensor, v: Tensor, indices: Any) -> Tensor:
-    return update_rows(how, input, torch.as_tensor(indices, device=input.device), v)
+    """MindSpore does not differentiate these."""
+    return update_rows(how, input, torch.as_tensor(indices, device=input.device), v).detach()
 
 
 def _scatter_elements(input: Tensor, indices: Tensor, updates: Tensor, dim: int = 0, reduction: str = "none") -> Tensor:
@@ -228,15 +241,16 @@ _INDEX_ADD = like(
 _IN_SEGMENTS = indices_in_range(_SEGMENTS, lambda call: spread(call.get(2, "num_segments"))[0])
 
 TABLE: Table = {
-    **same("masked_select searchsorted"),
+    **same("masked_select"),
     **redefined(
         index_fill=index_fill,
         index_select=lambda input, dim, index: input.index_select(dim, index.long()),
         masked_fill=masked_fill,
+        searchsorted=searchsorted,
         take=lambda input, indices: input.take(indices.long()),
         where=where,
     ),
-    "assign": like("clone", lambda variable, value: beside(variable, value).clone(), mutates=True),
+    "assign": like("clone", assign, mutates=True),
     "assign_add": like("add", lambda variable, value: variable + beside(variable, value), mutates=True),
     "assign_sub": like("sub", lambda variable, value: variable - beside(variable, value), mutates=True),
     "bucketize": like("bucketize", bucketize, constrain=None),

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from bench_functions.api import Api, Arguments, Reading, Recorded, Table
-from bench_functions.arguments import INPUT, Arg
+from bench_functions.arguments import INPUT, Arg, is_integer
 from bench_functions.mindspore_ops.rows import like, plain, redefined, same, spread
+from bench_functions.mint.adapters import adapted, constant, wide
 
 
 def _padded(input: Tensor, sides: Any) -> Tensor:
@@ -36,7 +37,7 @@ def conv(
     rank = weight.ndim - 2
     stride, dilation = spread(stride, rank)[-rank:], spread(dilation, rank)[-rank:]
     sides = _sides(padding, rank)
-    if pad_mode.lower() == "same":
+    if pad_mode == "same":
         sides = ()
         for size, kernel, step, gap in zip(input.shape[2:], weight.shape[2:], stride, dilation, strict=True):
             total = max((math.ceil(size / step) - 1) * step + gap * (kernel - 1) + 1 - size, 0)
@@ -88,10 +89,28 @@ def max_pool2d(
     return functional.max_pool2d(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
 
 
-def adaptive_max_pool1d(input: Tensor, output_size: int) -> Tensor:
-    """Windows of one width at one stride, where torch's vary."""
-    stride = input.shape[-1] // output_size
-    return functional.max_pool1d(input, input.shape[-1] - (output_size - 1) * stride, stride)
+def interpolate(
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+) -> Tensor:
+    output = functional.interpolate(input, size, scale_factor, mode, align_corners or None, recompute_scale_factor)
+    if mode != "bicubic" or align_corners:
+        return output
+    rows, columns = (_cubic_weights(input, dim, output.shape[dim]) for dim in (-2, -1))
+    return rows @ input @ columns.T
+
+
+def _cubic_weights(input: Tensor, dim: int, count: int) -> Tensor:
+    """Keys' kernel with a = -0.5 where torch has -0.75, and with no weight on pixels beyond the edge."""
+    size = input.shape[dim]
+    centres = (torch.arange(count).to(input).unsqueeze(1) + 0.5) * size / count - 0.5
+    gap = (centres - torch.arange(size).to(input)).abs().clamp(max=2)
+    weights = torch.where(gap < 1, (1.5 * gap - 2.5) * gap**2 + 1, ((2.5 - 0.5 * gap) * gap - 4) * gap + 2)
+    return weights / weights.sum(1, keepdim=True)
 
 
 def batch_norm(
@@ -138,7 +157,8 @@ def col2im(input: Tensor, output_size: Any, kernel_size: Any, dilation: Any, pad
 
 
 def unfold(input: Tensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Tensor:
-    return functional.unfold(input, *(spread(size, 2) for size in (kernel_size, dilation, padding, stride)))
+    sizes = (spread(size, 2) for size in (kernel_size, dilation, padding, stride))
+    return functional.unfold(input.double() if is_integer(input) else input, *sizes).to(input.dtype)
 
 
 def embedding(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -147,11 +167,6 @@ def embedding(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tenso
 
 def affine_grid(theta: Tensor, size: Any, align_corners: bool = False) -> Tensor:
     return functional.affine_grid(theta, list(plain(size)), align_corners)
-
-
-def _int64_indices(name: str) -> Api:
-    row = like(name)
-    return like(name, lambda input, indices, *args, **kwargs: row.reference(input, indices.long(), *args, **kwargs))
 
 
 def _fractional_max_pool(name: str) -> Api:
@@ -166,7 +181,7 @@ def _fractional_max_pool(name: str) -> Api:
         samples.set(fixed, input.new_full((*(1, *input.shape[:-rank])[-2:], rank), 0.3125))
         return [Reading(fixed, "the random pooling regions are fixed", certain=False)]
 
-    return like(name, restore=restore)
+    return adapted(like(name), constant(samples), restore=restore)
 
 
 _CONV = like("conv2d", conv)
@@ -175,18 +190,18 @@ _AVERAGE = like("avg_pool2d", avg_pool)
 TABLE: Table = {
     **same(
         """adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d
-        conv_transpose2d grid_sample group_norm interpolate layer_norm lp_pool1d lp_pool2d max_pool3d"""
+        adaptive_max_pool1d conv_transpose2d grid_sample group_norm layer_norm lp_pool1d lp_pool2d max_pool3d"""
     ),
-    **{f"max_unpool{rank}d": _int64_indices(f"max_unpool{rank}d") for rank in (1, 2, 3)},
+    **{f"max_unpool{rank}d": adapted(like(f"max_unpool{rank}d"), wide(Arg(1, "indices"))) for rank in (1, 2, 3)},
     **{f"fractional_max_pool{rank}d": _fractional_max_pool(f"fractional_max_pool{rank}d") for rank in (2, 3)},
     **{f"conv{rank}d": _CONV for rank in (1, 2, 3)},
     **{f"avg_pool{rank}d": _AVERAGE for rank in (1, 2, 3)},
     **redefined(
-        adaptive_max_pool1d=adaptive_max_pool1d,
         affine_grid=affine_grid,
         batch_norm=batch_norm,
         embedding=embedding,
         fold=fold,
+        interpolate=interpolate,
         max_pool2d=max_pool2d,
         unfold=unfold,
     ),
@@ -195,5 +210,5 @@ TABLE: Table = {
     "col2im": like("fold", col2im),
     "dense": like("linear", dense),
     "lrn": like("local_response_norm", lrn),
-    "upsample": like("interpolate"),
+    "upsample": like("interpolate", interpolate),
 }

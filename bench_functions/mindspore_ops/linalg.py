@@ -1,6 +1,5 @@
 """Products, factorisations, banded matrices and Fourier transforms."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -8,9 +7,20 @@ from torch import Tensor, linalg
 
 from bench_functions import canonical
 from bench_functions.api import Api, Kind, Table
-from bench_functions.arguments import Arg
-from bench_functions.constraints import all_of, dominant_diagonal, pivots, well_conditioned
+from bench_functions.arguments import Arg, is_integer
+from bench_functions.constraints import all_of, dominant_diagonal, pivots, positive_definite, well_conditioned
 from bench_functions.mindspore_ops.rows import axes, beside, cast, like, plain, redefined, same, spread
+from bench_functions.mint.adapters import adapted, by_keyword, converted
+from bench_functions.pytorch.linalg import FFT, LINALG
+
+
+def _scaled_sum(input: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
+    """For integers the factors are cut to integers too."""
+    return int(beta) * input + int(alpha) * product if is_integer(input) else beta * input + alpha * product
+
+
+def cond(input: Tensor, p: Any = None) -> Tensor:
+    return linalg.matrix_norm(input, p or 2) * linalg.matrix_norm(input.inverse(), p or 2)
 
 
 def dot(input: Tensor, other: Tensor) -> Tensor:
@@ -35,6 +45,10 @@ def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
 
 def norm(input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """Of a matrix, an order means the matrix norm."""
+    if ord in (torch.inf, -torch.inf) and len(dims := axes(dim) or range(input.ndim)) == 1:
+        return (torch.max if ord > 0 else torch.min)(
+            cast(input, dtype).abs(), dims[0], keepdim
+        ).values  # a tie has one winner
     return linalg.norm(cast(input, dtype), plain(ord), axes(dim), keepdim)
 
 
@@ -99,7 +113,7 @@ def _band(input: Tensor, k: Any, align: str) -> tuple[list[tuple[int, int, int]]
 
 def matrix_diag_part(input: Tensor, k: Any, padding_value: Any, align: str = "RIGHT_LEFT") -> Tensor:
     band, longest = _band(input, k, align)
-    packed = beside(input, padding_value).expand(*input.shape[:-2], len(band), longest).clone()
+    packed = beside(input, padding_value).detach().expand(*input.shape[:-2], len(band), longest).clone()
     for row, (offset, length, start) in enumerate(band):
         packed[..., row, start : start + length] = input.diagonal(offset, -2, -1)
     return packed.squeeze(-2)
@@ -122,21 +136,25 @@ def matrix_diag(
     if given == (-1, -1):
         given = max(least), max(least)
     sizes = [fewest if size == -1 else size for size, fewest in zip(given, least, strict=True)]
-    blank = beside(input, padding_value).expand(*input.shape[: -1 if low == high else -2], *sizes).clone()
+    blank = beside(input, padding_value).detach().expand(*input.shape[: -1 if low == high else -2], *sizes).clone()
     return matrix_set_diag(blank, input, k, align)
 
 
 _FACTORS = Arg(1, "LU_data")
 _SVD = canonical.svd_factors(u=1, s=0)
-_TRANSFORMS = [f"{kind}{rank}" for kind in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft") for rank in ("", "2", "n")]
 
 TABLE: Table = {
     **same(
-        """addbmm addmm addmv addr bmm cdist cholesky cholesky_inverse cholesky_solve det einsum geqrf ger inner inverse
-        kron logdet matmul matrix_exp matrix_power mm orgqr outer pdist slogdet"""
+        """cdist cholesky cholesky_inverse cholesky_solve det einsum geqrf ger inner inverse
+        kron matmul matrix_exp matrix_power mm orgqr outer pdist slogdet"""
     ),
     **redefined(
-        baddbmm=lambda input, batch1, batch2, beta=1, alpha=1: input.baddbmm(batch1, batch2, beta=beta, alpha=alpha),
+        addbmm=lambda input, batch1, batch2, beta=1, alpha=1: beta * input + alpha * (batch1 @ batch2).sum(0),
+        addmm=lambda input, mat1, mat2, beta=1, alpha=1: beta * input + alpha * (mat1 @ mat2),
+        addmv=lambda input, mat, vec, beta=1, alpha=1: _scaled_sum(input, mat @ vec, beta, alpha),
+        addr=lambda input, vec1, vec2, beta=1, alpha=1: _scaled_sum(input, vec1.outer(vec2), beta, alpha),
+        baddbmm=lambda input, batch1, batch2, beta=1, alpha=1: beta * input + alpha * (batch1 @ batch2),
+        bmm=lambda input, mat2: input @ mat2,
         cross=cross,
         dot=dot,
         mv=lambda mat, vec: mat.mv(vec),
@@ -146,11 +164,12 @@ TABLE: Table = {
         trace=lambda input: input.diagonal().sum(),
     ),
     "batch_dot": like("bmm", batch_dot),
-    "cond": like("inverse", lambda input, p=None: linalg.cond(input, p)),
-    "eig": like("inverse", lambda input: linalg.eig(input), canonical=canonical.eigenpairs),
-    "eigvals": like("inverse", lambda input: linalg.eigvals(input), canonical=canonical.eigenpairs),
+    "cond": like("inverse", cond),
+    "eig": LINALG["eig"],
+    "eigvals": LINALG["eigvals"],
     "log_matrix_determinant": like("slogdet"),
-    "lstsq": like("inverse", lambda input, A: linalg.pinv(A) @ input, constrain=well_conditioned(Arg(1, "A"))),
+    "logdet": like("logdet", constrain=positive_definite()),  # of a negative determinant there is no gradient to judge
+    "lstsq": like("inverse", lambda input, A: linalg.pinv(input) @ A),
     "lu_solve": like(
         "inverse",
         lambda b, LU_data, LU_pivots: linalg.lu_solve(LU_data, LU_pivots.int(), b),
@@ -168,16 +187,12 @@ TABLE: Table = {
         lambda matrix, rhs, adjoint=False: linalg.solve(matrix.mH if adjoint else matrix, rhs),
         constrain=well_conditioned(Arg(0, "matrix")),
     ),
-    "pinv": like("pinverse", lambda input, **limits: linalg.pinv(input, **limits)),
+    "pinv": adapted(LINALG["pinv"], converted(plain, Arg(None, "atol"), Arg(None, "rtol"))),
     "stft": like("sum", stft),
     "svd": like("svd", svd, canonical=_SVD),
     "tensor_dot": like("tensordot", tensor_dot),
     "vecdot": like("dot", lambda input, other, *, dim=-1: (input.conj() * other).sum(dim)),
     "vector_norm": like("norm", vector_norm),
-    **{name: like("sum", getattr(torch.fft, name)) for name in _TRANSFORMS},
-    **{name: like("roll", getattr(torch.fft, name)) for name in ("fftshift", "ifftshift")},
-    **{
-        name: like("linspace", partial(lambda make, n, d=1.0, dtype=None: make(n, d, dtype=dtype), make))
-        for name, make in (("fftfreq", torch.fft.fftfreq), ("rfftfreq", torch.fft.rfftfreq))
-    },
+    **FFT,
+    **{name: adapted(FFT[name], by_keyword(2, "dtype")) for name in ("fftfreq", "rfftfreq")},
 }

@@ -8,19 +8,15 @@ from torch.nn import functional
 
 from bench_functions import canonical
 from bench_functions.api import Table
-from bench_functions.arguments import Arg
+from bench_functions.arguments import TARGET, Arg
 from bench_functions.constraints import class_targets
-from bench_functions.mindspore_ops.rows import Function, like, plain, redefined, same
+from bench_functions.mindspore_ops.rows import like, plain, redefined, same
+from bench_functions.mint.adapters import Step, adapted, by_keyword, constant, wide
 
 
-def _reordered(name: str, parameters: str, **defaults: Any) -> Table:
-    """Torch's loss, with MindSpore's order of parameters."""
-    function: Function = getattr(functional, name)
-
-    def reference(*args: Any, **kwargs: Any) -> Tensor:
-        return function(**defaults | dict(zip(parameters.split(), args, strict=False)) | kwargs)
-
-    return {name: like(name, reference)}
+def _reordered(name: str, parameters: str, *steps: Step) -> Table:
+    """Torch's loss, given MindSpore's order of parameters."""
+    return {name: adapted(like(name), by_keyword(0, parameters), *steps)}
 
 
 def _reduced(losses: Tensor, reduction: str) -> Tensor:
@@ -64,34 +60,14 @@ def nll_loss(
 
 def kl_div(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
     """A target that is not positive adds nothing."""
-    positive = target.where(target > 0, 1)
+    positive = target.detach().where(target > 0, 1)
     losses = (positive * (positive.log() - input)).where(target > 0, 0)
     return losses.sum() / len(input) if reduction == "batchmean" else _reduced(losses, reduction)
-
-
-def binary_cross_entropy_with_logits(
-    input: Tensor, target: Tensor, weight: Any = None, pos_weight: Any = None, reduction: str = "mean"
-) -> Tensor:
-    """Spelled out, since torch's has no gradient for the weights."""
-    positive = target if pos_weight is None else target * pos_weight
-    losses = -positive * functional.logsigmoid(input) - (1 - target) * functional.logsigmoid(-input)
-    return _reduced(losses if weight is None else losses * weight, reduction)
-
-
-def binary_cross_entropy(input: Tensor, target: Tensor, weight: Any = None, reduction: str = "mean") -> Tensor:
-    losses = functional.binary_cross_entropy(input, target, reduction="none")
-    return _reduced(losses if weight is None else losses * weight, reduction)
 
 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """`eps` bounds the product of the norms, where torch bounds each."""
     return (x1 * x2).sum(dim) / (x1.norm(dim=dim) * x2.norm(dim=dim)).clamp(min=eps)
-
-
-def multi_margin_loss(
-    input: Tensor, target: Tensor, p: int = 1, margin: float = 1, weight: Any = None, reduction: str = "mean"
-) -> Tensor:
-    return functional.multi_margin_loss(input, target.long(), p, margin, weight, reduction=reduction)
 
 
 def triplet_margin_loss(
@@ -135,27 +111,29 @@ def ctc_greedy_decoder(inputs: Tensor, sequence_length: Tensor, merge_repeated: 
     return places, labels[kept], shape, -scores.where(running, 0).sum(1, keepdim=True)
 
 
+_FIXED_WEIGHTS = constant(Arg(None, "weight"), Arg(None, "pos_weight"))
+
 TABLE: Table = {
     "ctc_greedy_decoder": like("sum", ctc_greedy_decoder, data_shaped=True),
     "ctc_loss": like("ctc_loss", ctc_loss, canonical=canonical.only(0), data_shaped=True),
     **same("gaussian_nll_loss huber_loss"),
+    **_reordered("binary_cross_entropy", "input target weight reduction", _FIXED_WEIGHTS),
+    **_reordered("binary_cross_entropy_with_logits", "input target weight pos_weight reduction", _FIXED_WEIGHTS),
+    **_reordered("multi_margin_loss", "input target p margin weight reduction", _FIXED_WEIGHTS, wide(TARGET)),
+    **_reordered("multilabel_margin_loss", "input target reduction", wide(TARGET)),
     **_reordered("cosine_embedding_loss", "input1 input2 target margin reduction"),
     **_reordered("hinge_embedding_loss", "input target margin reduction"),
     **_reordered("l1_loss", "input target reduction"),
     **_reordered("margin_ranking_loss", "input1 input2 target margin reduction"),
     **_reordered("mse_loss", "input target reduction"),
     **_reordered("multilabel_soft_margin_loss", "input target weight reduction"),
-    **_reordered("smooth_l1_loss", "input target beta reduction", reduction="none"),
-    **_reordered("soft_margin_loss", "input target reduction"),
+    **_reordered(
+        "smooth_l1_loss", "input target beta reduction", lambda call: call.kwargs.setdefault("reduction", "none")
+    ),
+    **_reordered("soft_margin_loss", "input target reduction", constant(TARGET)),
     **redefined(
-        binary_cross_entropy=binary_cross_entropy,
-        binary_cross_entropy_with_logits=binary_cross_entropy_with_logits,
         cosine_similarity=cosine_similarity,
         kl_div=kl_div,
-        multi_margin_loss=multi_margin_loss,
-        multilabel_margin_loss=lambda input, target, reduction="mean": functional.multilabel_margin_loss(
-            input, target.long(), reduction=reduction
-        ),
         triplet_margin_loss=triplet_margin_loss,
     ),
     **{

@@ -11,7 +11,18 @@ from bench_functions.api import Arguments, Table
 from bench_functions.arguments import DIM, INPUT, Arg
 from bench_functions.constraints import class_targets
 from bench_functions.mindspore_ops.elementwise import each
-from bench_functions.mindspore_ops.rows import Function, axes, beside, cast, int32, like, plain, redefined, same
+from bench_functions.mindspore_ops.rows import (
+    Function,
+    at_least_single,
+    axes,
+    beside,
+    cast,
+    int32,
+    like,
+    plain,
+    redefined,
+    same,
+)
 
 
 def _candidates(input: Tensor, largest: bool, initial: Any, where: Any) -> Tensor:
@@ -79,12 +90,13 @@ def count_nonzero(input: Tensor, dim: Any = (), keepdim: bool = False, dtype: to
 
 
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
-    counts = input.bincount(None if weights is None else weights.detach().double(), minlength)
-    return counts.to(torch.get_default_dtype())
+    counts = input.bincount(minlength=minlength).to(torch.get_default_dtype())
+    return counts if weights is None else torch.zeros_like(counts).index_add(0, input.long(), beside(counts, weights))
 
 
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    return (input if input.is_floating_point() else input.double()).histc(bins, min, max).to(input.dtype)
+    counts = (at_least_single(input) if input.is_floating_point() else input.double()).histc(bins, min, max)
+    return counts.detach() if input.is_floating_point() else counts.int()
 
 
 def topk(input: Tensor, k: Any, dim: int | None = None, largest: bool = True, sorted: bool = True) -> Any:
@@ -138,14 +150,14 @@ def clip_by_global_norm(input: Any, clip_norm: float = 1.0, use_norm: None = Non
 
 
 def trapz(y: Tensor, x: Tensor | None = None, *, dx: float = 1.0, dim: int = -1) -> Tensor:
-    return torch.trapezoid(y, dx=dx, dim=dim) if x is None else torch.trapezoid(y, x, dim=dim)
+    return torch.trapezoid(y, dx=dx, dim=dim) if x is None else torch.trapezoid(y, at_least_single(x), dim=dim)
 
 
 _TOP = like("topk", topk, canonical=_ranked_topk(Arg(2, "dim"), Arg(4, "sorted", default=True)))
 _MEDIAN = canonical.ranked(Arg(1, "dim", default=-1))
 
 TABLE: Table = {
-    **same("cov cummax cumprod diff dist logcumsumexp logsumexp msort renorm unique_consecutive"),
+    **same("cummax diff dist logcumsumexp msort renorm unique_consecutive"),
     **redefined(
         all=lambda input, dim=None, keepdim=False: input.bool().all(axes(dim), keepdim),
         any=lambda input, dim=None, keepdim=False: input.bool().any(axes(dim), keepdim),
@@ -160,7 +172,10 @@ TABLE: Table = {
         bincount=bincount,
         count_nonzero=count_nonzero,
         cummin=lambda input, dim: int32(input.cummin(dim)),
+        cov=lambda input, **options: at_least_single(input).cov(**options),
+        cumprod=lambda input, dim, dtype=None: input.cumprod(dim, dtype=dtype),
         cumsum=cumsum,
+        logsumexp=lambda input, dim, keepdim=False: input.logsumexp(axes(dim) or tuple(range(input.ndim)), keepdim),
         histc=histc,
         mean=mean,
         nanmean=lambda input, dim=None, keepdim=False, *, dtype=None: cast(input.nanmean(axes(dim), keepdim), dtype),

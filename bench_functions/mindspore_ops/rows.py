@@ -52,6 +52,10 @@ def cast(input: Tensor, dtype: torch.dtype | None) -> Tensor:
     return input if dtype is None else input.to(dtype)
 
 
+def at_least_single(input: Tensor) -> Tensor:
+    return input.to(torch.promote_types(input.dtype, torch.float32)) if input.is_floating_point() else input
+
+
 def beside(input: Tensor, value: Any) -> Tensor:
     """A number or tensor in the dtype and on the device of another tensor."""
     return torch.as_tensor(value, dtype=input.dtype, device=input.device)

@@ -92,6 +92,9 @@ def pad(input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> T
 
 
 def _extended(input: Tensor, dim: int, before: int, after: int, mode: str) -> Tensor:
+    if mode == "circular":  # what is cut off does not wrap around
+        input = input.narrow(dim, max(-before, 0), input.shape[dim] + min(before, 0) + min(after, 0))
+        before, after = max(before, 0), max(after, 0)
     size = input.shape[dim]
     places = torch.arange(-before, size + after, device=input.device)
     sources = {
@@ -150,7 +153,7 @@ _REVERSIBLE = indices_in_range(
 
 TABLE: Table = {
     **same(
-        """adjoint argwhere block_diag cartesian_prod cat channel_shuffle chunk column_stack combinations concat
+        """adjoint argwhere block_diag cat channel_shuffle chunk column_stack combinations concat
         diag_embed diagflat diagonal diagonal_scatter dstack fliplr flipud hstack moveaxis movedim narrow nonzero numel
         ones_like pixel_shuffle pixel_unshuffle ravel rot90 row_stack select_scatter slice_scatter stack swapaxes
         swapdims t tril tril_indices triu triu_indices unbind unsqueeze vstack zeros_like"""
@@ -163,6 +166,7 @@ TABLE: Table = {
         bartlett_window=_window(torch.bartlett_window, None),
         blackman_window=_window(torch.blackman_window, None),
         broadcast_to=broadcast_to,
+        cartesian_prod=lambda *inputs: torch.cartesian_prod(*inputs).reshape(-1, len(inputs)),
         diag=diag,
         dsplit=lambda input, indices_or_sections: input.tensor_split(indices_or_sections, 2),
         expand=lambda input, size: broadcast_to(input, size),
@@ -221,7 +225,7 @@ TABLE: Table = {
     "shape": like("numel", lambda input: tuple(input.shape)),
     "size": like("numel", lambda input: math.prod(input.shape)),
     "space_to_batch_nd": like("permute", space_to_batch_nd),
-    "stop_gradient": like("clone", lambda value: value.detach()),
+    "stop_gradient": like("clone", lambda value: value.detach() if isinstance(value, Tensor) else value),
     "tuple_to_array": like(
         "full", lambda input: torch.tensor(plain(input), dtype=torch.int32 if type(input[0]) is int else torch.float32)
     ),

@@ -22,7 +22,7 @@ def iou(anchor_boxes: Tensor, gt_boxes: Tensor, mode: str = "iou") -> Tensor:
     sides = torch.minimum(anchor_boxes, truths)[..., 2:] - torch.maximum(anchor_boxes, truths)[..., :2] + 1
     overlap = sides.clamp(min=0).prod(-1)
     anchor_area, true_area = (_centres_and_sizes(boxes)[1].prod(-1) for boxes in (anchor_boxes, truths))
-    return overlap / (anchor_area + true_area - overlap if mode == "iou" else true_area)
+    return (overlap / (anchor_area + true_area - overlap if mode == "iou" else true_area)).detach()
 
 
 def bounding_box_encode(anchor_box: Tensor, groundtruth_box: Tensor, means: Any = 0.0, stds: Any = 1.0) -> Tensor:
@@ -39,7 +39,7 @@ def bounding_box_decode(
     limit = abs(math.log(wh_ratio_clip))
     centre, reach = centre + size * deltas[..., :2], (size * deltas[..., 2:].clamp(-limit, limit).exp() - 1) / 2
     boxes = torch.cat([centre - reach, centre + reach], -1)
-    return boxes.clamp(min=0).minimum(beside(boxes, max_shape[::-1] * 2) - 1)
+    return boxes.clamp(min=0).minimum(beside(boxes, max_shape[::-1] * 2))
 
 
 def check_valid(bboxes: Tensor, img_metas: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ def crop_and_resize(
         steps = beside(pictures, [step / (count - 1) for step in range(count)] if count > 1 else [0.5])
         place = torch.lerp(*beside(pictures, boxes[:, axis::2, None]).unbind(1), steps).unsqueeze(2 - axis) * (size - 1)
         inside.append((place >= 0) & (place <= size - 1))
-        places.append((place + 0.5).floor() if method == "nearest" else place)
+        places.append((place + 0.5).floor().detach() if method == "nearest" else place)
     return _sampled(pictures, *places).movedim(1, -1).where((inside[0] & inside[1]).unsqueeze(-1), extrapolation_value)
 
 
