@@ -78,6 +78,7 @@ def _as_json(summary: Summary) -> dict[str, Any]:
 def _finding_as_json(finding: Finding) -> dict[str, Any]:
     return {
         "key": finding.key,
+        "arguments": finding.result.signature,
         "direction": finding.direction,
         "status": finding.status.value,
         "known": finding.known,

@@ -55,6 +55,12 @@ def writing(path: Path) -> Iterator[TextIO]:
             partial.unlink(missing_ok=True)
 
 
+def write_bytes(path: Path, content: bytes) -> None:
+    with _explained(path):
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(content)
+
+
 def strict(value: Any) -> Any:
     """Plain data with NaN and infinities as the strings `nan`, `inf` and `-inf`, since JSON has none."""
     if isinstance(value, float):

@@ -56,6 +56,7 @@ def _finding(finding: Finding, pictured: bool) -> dict[str, Any]:
         "known": finding.known,
         "message": finding.verdict.message,
         "cause": finding.cause,
+        "signature": finding.result.signature,
         "source": describe_site(finding.site),
         "repro": finding.result.repro,
         "notes": finding.result.notes,

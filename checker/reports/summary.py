@@ -42,7 +42,7 @@ class Finding:
         """Names the finding without its call numbers, which shift whenever the model changes."""
         failed = (score for score in self.verdict.scores if score.status.is_finding)
         outputs = (f"{score.index}:{score.tested_dtype}{list(score.shape)}{score.probe}" for score in failed)
-        return " ".join((self.api, self.direction, *outputs))
+        return " ".join((f"{self.api}({self.result.signature})", self.direction, *outputs))
 
     def fails(self, strict: bool) -> bool:
         return not self.known and (strict or self.status is Status.ERROR)
