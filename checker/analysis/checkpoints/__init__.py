@@ -1,0 +1,1 @@
+"""Compares the parameters of two checkpoints, whatever their formats and shard layouts."""

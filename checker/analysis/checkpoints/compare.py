@@ -1,0 +1,172 @@
+"""Pairs the parameters of two checkpoints and measures each pair."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from checker.analysis.checkpoints.names import is_training_state, plain_name
+from checker.analysis.checkpoints.reader import read_checkpoint, reading
+from checker.analysis.checkpoints.stored import Stored, same_bits
+from checker.analysis.differences import Differences
+from checker.errors import InputError, OptionError
+from checker.reports.text import count
+from checker.scoring.blocks import widened
+from checker.scoring.metrics import Tally
+from checker.scoring.precision import precision_of
+
+HEADER = ("Parameter", "Status", "Relative L2", "Cosine", "L2 Distance", "Max Error", "Shape", "Note")
+RENAME_DISTANCE = 0.1  # leftover tensors of one size are the same parameter when this close, relatively
+_SAMPLE = 128
+_BLOCK = 1 << 16  # elements measured at once in float64: they stay in the cache
+
+
+class Row(NamedTuple):
+    parameter: str
+    status: str  # same, differs, reshaped, renamed, retyped, only in A, only in B
+    relative_l2: float | None = None
+    cosine: float | None = None
+    l2_distance: float | None = None
+    max_error: float | None = None
+    shape: str = ""
+    note: str = ""
+
+
+@dataclass
+class _Side:
+    path: Path
+    tensors: dict[str, Stored]
+
+    def load(self, name: str) -> torch.Tensor:
+        with reading(self.path):
+            return self.tensors[name].load()
+
+
+def compare_checkpoints(first: Path, second: Path, tolerance: float = 0.0) -> Differences:
+    """`tolerance` is the relative L2 distance up to which two parameters are the same."""
+    if not 0 <= tolerance < math.inf:
+        raise OptionError(f"--tolerance must be 0 or more, not {tolerance}")
+    sides, notes = [], []
+    for label, path in (("A", first), ("B", second)):
+        tensors = read_checkpoint(path)
+        sides.append(_Side(path, {name: one for name, one in tensors.items() if not is_training_state(name)}))
+        if not sides[-1].tensors:
+            raise InputError(f"{path} holds no parameters")
+        if left_out := len(tensors) - len(sides[-1].tensors):
+            notes.append(f"Left out of {label}: {count(left_out, 'tensor')} of optimizer, scheduler or random state.")
+    a, b = sides
+    pairs = _by_name(a, b)
+    renamed = dict(_by_value(a, b, pairs))
+    rows = [_compare(a, b, name, other, name in renamed, tolerance) for name, other in (pairs | renamed).items()]
+    for side, label, paired in ((a, "A", {*pairs, *renamed}), (b, "B", {*pairs.values(), *renamed.values()})):
+        alone = [name for name in side.tensors if name not in paired]
+        rows += [Row(name, f"only in {label}", shape=str(list(side.tensors[name].shape))) for name in alone]
+    rows.sort(key=lambda row: -1e-30 if row.relative_l2 is None else -row.relative_l2)
+    findings = [row for row in rows if row.status != "same"]
+    tally = ", ".join(f"{status} {number:,}" for status, number in Counter(row.status for row in findings).items())
+    verdict = f"The checkpoints differ in {len(findings):,} of {count(len(rows), 'tensor')}: {tally}."
+    if not findings:
+        verdict = (
+            f"The checkpoints agree{f' within {tolerance:g}' if tolerance else ''} in {count(len(rows), 'tensor')}."
+        )
+    same = [row for row in rows if row.status == "same"]
+    return Differences("checkpoints", (first, second), verdict, HEADER, findings, same, notes)
+
+
+def _by_name(a: _Side, b: _Side) -> dict[str, str]:
+    pairs = {name: name for name in a.tensors if name in b.tensors}
+    spellings: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for index, side in enumerate((a, b)):
+        for name in side.tensors:
+            if name not in pairs:
+                spellings[plain_name(name)][index].append(name)
+    return pairs | {ours[0]: theirs[0] for ours, theirs in spellings.values() if len(ours) == len(theirs) == 1}
+
+
+def _by_value(a: _Side, b: _Side, pairs: dict[str, str]) -> Iterator[tuple[str, str]]:
+    """Renamed parameters, recognised by a sample of their values. Equal candidates pair up in their order."""
+    sizes: dict[int, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for index, (side, paired) in enumerate(((a, set(pairs)), (b, set(pairs.values())))):
+        for name, stored in side.tensors.items():
+            if name not in paired:
+                sizes[math.prod(stored.shape)][index].append(name)
+    for size, (ours, theirs) in sizes.items():
+        if not (size and ours and theirs):
+            continue
+        places = torch.randint(size, [_SAMPLE], generator=torch.Generator().manual_seed(0))
+        samples, candidates = (
+            torch.stack([widened(_as_signed(side.load(name)).reshape(-1)[places]).real.nan_to_num() for name in names])
+            for side, names in ((a, ours), (b, theirs))
+        )
+        nearest = [(candidates - sample).norm(dim=1).min().item() for sample in samples]
+        taken = torch.zeros(len(theirs), dtype=torch.bool)
+        for index in sorted(range(len(ours)), key=nearest.__getitem__):
+            distance, best = (candidates - samples[index]).norm(dim=1).masked_fill(taken, math.inf).min(0)
+            if distance <= RENAME_DISTANCE * samples[index].norm() and not taken[best]:
+                taken[best] = True
+                yield ours[index], theirs[int(best)]
+
+
+def _compare(a: _Side, b: _Side, name: str, other: str, renamed: bool, tolerance: float) -> Row:
+    ours, theirs = a.tensors[name], b.tensors[other]
+    x, y = a.load(name), b.load(other)
+    notes = [f"{other} in B"] if other != name else []
+    if rows := _real_rows(ours, theirs):
+        notes += [f"rows from {rows} on are vocabulary padding"] if rows < max(len(x), len(y)) else []
+        x, y = x[:rows], y[:rows]
+    reshaped = x.shape != y.shape
+    views = [(x, y, "")] if x.numel() == y.numel() else []
+    if reshaped and x.ndim == 2 and x.shape == y.shape[::-1]:
+        views.append((x, y.T, "transposed"))
+    elif not views and x.ndim == y.ndim:
+        common = tuple(map(slice, map(min, x.shape, y.shape)))
+        views.append((x[common], y[common], "measured where they overlap"))
+    metrics, remark = min(((_measure(p, q), remark) for p, q, remark in views), default=((), ""))
+    notes += [f"{list(theirs.shape)} in B"] if ours.shape != theirs.shape else []
+    notes += [f"{ours.dtype} against {theirs.dtype}".replace("torch.", "")] if ours.dtype != theirs.dtype else []
+    notes += ["NaN or infinity on one side only"] if metrics and metrics[0] == math.inf else []
+    causes = {
+        "reshaped": reshaped,
+        "renamed": renamed,
+        "differs": metrics and metrics[0] > tolerance,
+        "retyped": ours.dtype != theirs.dtype and not tolerance,
+    }
+    status = next((cause for cause, applies in causes.items() if applies), "same")
+    return Row(name, status, *metrics)._replace(
+        shape=str(list(ours.shape)), note="; ".join(filter(None, (*notes, remark)))
+    )
+
+
+def _real_rows(a: Stored, b: Stored) -> int | None:
+    """How many rows to compare, if the two are embeddings whose sizes differ by padding at most."""
+    if not (a.vocabulary or b.vocabulary) or len(a.shape) != len(b.shape) or a.shape[1:] != b.shape[1:]:
+        return None
+    fewest, most = zip(*(one.vocabulary or one.shape[:1] * 2 for one in (a, b)), strict=True)
+    return max(*fewest, min(most)) if max(fewest) <= min(a.shape[0], b.shape[0]) else None
+
+
+def _as_signed(tensor: torch.Tensor) -> torch.Tensor:
+    """torch has few kernels for the wide unsigned types."""
+    return tensor.long() if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64) else tensor
+
+
+def _measure(a: torch.Tensor, b: torch.Tensor) -> tuple[float, ...]:
+    """Relative L2, cosine, L2 distance and the largest error. NaN equals NaN, and is infinitely far from a number."""
+    a, b = _as_signed(a).reshape(-1), _as_signed(b).reshape(-1)
+    if not len(a) or same_bits(a, b):
+        return 0.0, 1.0, 0.0, 0.0
+    tally, unmatched = Tally(precision_of(torch.float64)), False
+    wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float64
+    for x, y in zip(a.split(_BLOCK), b.split(_BLOCK), strict=True):
+        lone = tally.add(x.to(wide), y.to(wide)).unmatched
+        unmatched |= lone is not None and bool(lone.any())
+    if unmatched:
+        return math.inf, tally.metrics().cosine, math.inf, math.inf
+    largest = tally.max_error or float(a.dtype == b.dtype == torch.int64)  # float64 drops the low bits of int64
+    distance = max(math.sqrt(tally.error_squares), largest)
+    norm = math.sqrt(max(tally.tested_squares, tally.bench_squares))
+    return distance / norm if 0 < norm < math.inf else float(largest > 0), tally.metrics().cosine, distance, largest

@@ -1,0 +1,216 @@
+import copy
+import json
+import math
+import os
+import pickle
+import zipfile
+
+import mindspore as ms
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+from torch import nn
+
+from checker.analysis.checkpoints.compare import compare_checkpoints
+from checker.analysis.checkpoints.reader import read_checkpoint
+from checker.errors import InputError, LimitError
+
+
+def trained(last_rate):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 6), nn.LayerNorm(6), nn.Linear(6, 3))
+    optimizer = torch.optim.Adam(
+        [{"params": model[:2].parameters()}, {"params": model[2].parameters(), "lr": last_rate}]
+    )
+    model(torch.randn(5, 4)).square().sum().backward()
+    optimizer.step()
+    return model, optimizer
+
+
+@pytest.fixture
+def pair(tmp_path, compared):
+    def run(a, b, *options):
+        torch.save(a, tmp_path / "a.pt")
+        torch.save(b, tmp_path / "b.pt")
+        return compared(tmp_path / "a.pt", tmp_path / "b.pt", *options)
+
+    return run
+
+
+def statuses(rows):
+    return {name: row["Status"] for name, row in rows.items() if row["Status"] != "same"}
+
+
+def test_another_learning_rate_in_one_layer_is_found_and_measured(pair):
+    a, b = (trained(rate)[0].state_dict() for rate in (1e-3, 1e-1))
+    status, rows = pair(a, b)
+    assert (status, statuses(rows)) == (1, {"2.weight": "differs", "2.bias": "differs"})
+    relative = [float(row["Relative L2"]) for row in rows.values()]
+    assert relative == sorted(relative, reverse=True)
+    x, y = (side["2.weight"].double().flatten().numpy() for side in (a, b))
+    measured = [float(rows["2.weight"][column]) for column in ("Cosine", "L2 Distance", "Max Error")]
+    assert measured == pytest.approx([x @ y / math.sqrt(x @ x * (y @ y)), math.dist(x, y), abs(x - y).max()], rel=1e-12)
+
+
+def test_one_model_agrees_with_itself_in_every_format(tmp_path, compared):
+    model, optimizer = trained(1e-3)
+    state = model.state_dict()
+    torch.save(state, tmp_path / "plain.pt")
+    torch.save(state, tmp_path / "legacy.pth", _use_new_zipfile_serialization=False)
+    torch.save(model, tmp_path / "module.pt")
+    torch.save(model, tmp_path / "legacy_module.pt", _use_new_zipfile_serialization=False)
+    torch.save({name: value.numpy() for name, value in state.items()}, tmp_path / "numpy.pt")
+    wrapped = {f"module._orig_mod.{name}": value for name, value in state.items()}
+    torch.save({"state_dict": wrapped, "optimizer": optimizer.state_dict(), "epoch": 3}, tmp_path / "lightning.ckpt")
+    save_file(state, tmp_path / "one.safetensors")
+    (tmp_path / "hub").mkdir()
+    for name, value in state.items():
+        save_file({name: value}, tmp_path / "hub" / f"{name}.safetensors")
+    index = {"weight_map": {name: f"{name}.safetensors" for name in state}}
+    (tmp_path / "hub" / "model.safetensors.index.json").write_text(json.dumps(index), encoding="utf-8-sig")
+    net = ms.nn.SequentialCell(ms.nn.Dense(4, 6), ms.nn.LayerNorm([6]), ms.nn.Dense(6, 3))
+    for parameter, value in zip(net.trainable_params(), state.values(), strict=True):
+        parameter.set_data(ms.Tensor(value.numpy()))
+    ms.save_checkpoint(net, str(tmp_path / "ms.ckpt"), append_dict={"epoch_num": 2, "remark": "text"})
+    ms.save_checkpoint(net, str(tmp_path / "crc.ckpt"), crc_check=True)
+    ms.save_checkpoint(net, str(tmp_path / "ms.safetensors"), format="safetensors")
+    for path in list(tmp_path.iterdir()):
+        status, rows = compared(tmp_path / "plain.pt", path)
+        assert (status, set(rows)) == (0, set(state)), path.name
+
+
+def test_mindspore_training_with_a_planted_difference(tmp_path, compared, monkeypatch):
+    monkeypatch.setattr(ms.train.serialization, "SLICE_SIZE", 1)  # as a tensor of over 512 MB is cut up
+    net = ms.nn.Dense(40, 30)
+    net.scale = ms.Parameter(ms.Tensor(1.5, ms.bfloat16), requires_grad=False)
+    ms.save_checkpoint(net, str(tmp_path / "before.ckpt"))
+    before = net.weight.asnumpy().copy()
+    gradient = ms.grad(lambda x: net(x).sum(), None, [net.weight])(ms.Tensor(np.ones((1, 40), np.float32)))
+    ms.nn.SGD([net.weight], 0.5)(gradient)
+    ms.save_checkpoint(net, str(tmp_path / "after.ckpt"))
+    status, rows = compared(tmp_path / "before.ckpt", tmp_path / "after.ckpt")
+    assert (status, statuses(rows)) == (1, {"weight": "differs"})
+    assert float(rows["weight"]["L2 Distance"]) == pytest.approx(0.5 * math.sqrt(1200))
+    tensors = read_checkpoint(tmp_path / "before.ckpt")
+    assert np.array_equal(tensors["weight"].load(), before)
+    assert torch.equal(tensors["scale"].load(), torch.tensor(1.5, dtype=torch.bfloat16))
+
+
+def test_missing_renamed_reshaped_and_retyped(pair):
+    torch.manual_seed(0)
+    a = {name: torch.randn(4, 6) for name in ("old", "gone", "turned", "flat", "grown")} | {"cast": torch.ones(3)}
+    b = {
+        "extra": torch.randn(4, 6),
+        "new": a["old"] * 1.001,
+        "turned": a["turned"].T,
+        "flat": a["flat"].flatten(),
+        "grown": torch.cat([a["grown"], torch.ones(1, 6)]),
+        "cast": a["cast"].bfloat16(),
+    }
+    status, rows = pair(a, b)
+    reshaped = dict.fromkeys(("turned", "flat", "grown"), "reshaped")
+    assert statuses(rows) == {"old": "renamed", "gone": "only in A", "extra": "only in B", "cast": "retyped"} | reshaped
+    assert (status, rows["old"]["Note"]) == (1, "new in B")
+    assert [float(rows[name]["Max Error"]) for name in reshaped] == [0, 0, 0]
+
+
+def test_tolerance_accepts_rounding_and_nothing_larger(pair):
+    weight = torch.linspace(-1, 1, 101)
+    assert pair({"w": weight}, {"w": weight.bfloat16()})[0] == 1
+    assert pair({"w": weight}, {"w": weight.bfloat16()}, "--tolerance", "0.005")[0] == 0
+    assert pair({"w": weight}, {"w": weight * 1.01}, "--tolerance", "0.005")[0] == 1
+    assert pair({"w": weight}, {"w": weight}, "--tolerance", "nan")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "dtype", "status"),
+    [
+        ([math.nan, 1], [0, 1], torch.float32, 1),
+        ([0, 1], [math.nan, 1], torch.float16, 1),
+        ([math.inf, 1], [-math.inf, 1], torch.float32, 1),
+        ([math.inf, 1], [65504, 1], torch.float16, 1),
+        ([math.nan, math.inf, 0.0], [math.nan, math.inf, -0.0], torch.float32, 0),
+        ([2**60], [2**60 + 1], torch.int64, 1),
+        ([1e-200], [2e-200], torch.float64, 1),
+        ([1e200], [2e200], torch.float64, 1),
+        ([1 + 1j], [1 - 1j], torch.complex64, 1),
+        ([0, 0], [0, 1], torch.bool, 1),
+        ([1], [2], torch.float8_e4m3fn, 1),
+        ([1], [2], torch.uint16, 1),
+        ([], [], torch.float32, 0),
+    ],
+)
+def test_special_values(pair, a, b, dtype, status):
+    assert pair({"w": torch.tensor(a, dtype=dtype)}, {"w": torch.tensor(b, dtype=dtype)})[0] == status
+    assert pair({"w": torch.tensor(a, dtype=dtype)}, {"v": torch.tensor(a, dtype=dtype)})[0] == 1
+
+
+def test_unusual_kinds_of_tensor_are_compared_too(pair):
+    tagged = torch.ones(2)
+    tagged.tensor_model_parallel = True
+    a = {"sparse": torch.eye(2).to_sparse(), "tagged": tagged, "ema": [nn.Parameter(torch.ones(2))]}
+    b = copy.deepcopy(a)
+    for tensor in (b["sparse"], b["tagged"], b["ema"][0].data):
+        tensor.mul_(2)
+    assert {name.partition(".")[0] for name in statuses(pair(a, b)[1])} == {"sparse", "tagged", "ema"}
+
+
+@given(st.data())
+def test_any_view_is_read_as_torch_reads_it(tmp_path_factory, data):
+    shape = data.draw(st.lists(st.integers(0, 4), max_size=3))
+    strides = [data.draw(st.integers(0, 9)) for _ in shape]
+    dtype = data.draw(st.sampled_from([torch.bfloat16, torch.float64, torch.int8]))
+    view = torch.arange(120).to(dtype).as_strided(shape, strides, data.draw(st.integers(0, 20)))
+    path = tmp_path_factory.getbasetemp() / "view.pt"
+    torch.save({"first": torch.ones(3), "view": view}, path, _use_new_zipfile_serialization=data.draw(st.booleans()))
+    torch.testing.assert_close(read_checkpoint(path)["view"].load(), view, rtol=0, atol=0)
+
+
+def test_pickled_code_never_runs(pair, tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    assert pair({"w": torch.ones(2), "x": MakesAFolder()}, {"w": torch.ones(2)})[0] == 0
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", ["w.pt", "legacy.pt", "w.safetensors", "w.ckpt"])
+def test_a_file_cut_short_is_refused_by_name(tmp_path, name):
+    path, state = tmp_path / name, {"w": torch.arange(50.0)}
+    if name.endswith(".pt"):
+        torch.save(state, path, _use_new_zipfile_serialization=name == "w.pt")
+    elif name.endswith(".ckpt"):
+        ms.save_checkpoint([{"name": "w", "data": ms.Tensor(state["w"].numpy())}], str(path))
+    else:
+        save_file(state, path)
+    content, cut = path.read_bytes(), tmp_path / f"cut_{name}"
+    for length in range(0, len(content), 23):
+        cut.write_bytes(content[:length])
+        with pytest.raises(InputError, match=cut.name):
+            compare_checkpoints(path, cut)
+
+
+def test_what_is_no_checkpoint_is_refused(tmp_path, compared, capsys):
+    (tmp_path / "text.pt").write_text("version https://git-lfs.github.com/spec/v1")
+    torch.save({"epoch": 1}, tmp_path / "empty.pt")
+    with zipfile.ZipFile(tmp_path / "other.zip", "w") as archive:
+        archive.writestr("a", "b")
+    causes = {"text.pt": "not a PyTorch", "empty.pt": "no parameters", "other.zip": "did not write", "x": "No such"}
+    for name, cause in (causes | {".": "several"}).items():
+        assert compared(tmp_path / name, tmp_path / name)[0] == 2
+        assert cause in capsys.readouterr().err
+
+
+def test_a_small_file_cannot_ask_for_huge_work(tmp_path):
+    tree = [0]
+    for _ in range(60):
+        tree = [tree, tree]
+    (tmp_path / "tree.pt").write_bytes(pickle.dumps(tree))
+    torch.save(torch.ones(1).expand(2**40), tmp_path / "wide.pt")
+    for name in ("tree.pt", "wide.pt"):
+        with pytest.raises(LimitError):
+            read_checkpoint(tmp_path / name)
