@@ -1,5 +1,6 @@
 """`checker.record`: dumps the steps of a training process in msprobe's format."""
 
+import math
 import os
 import warnings
 from collections.abc import Container, Iterable, Iterator
@@ -11,14 +12,17 @@ from typing import Any
 
 from checker.dump.writer import DumpWriter
 from checker.errors import OptionError, OutputError
+from checker.records import Run
 from checker.training.frameworks import framework_of, imported, named
 from checker.training.frameworks.base import Framework
 from checker.training.recorder.instrument import Instrument
 from checker.training.recorder.keepers import Keeper
+from checker.training.recorder.overflowing import OverflowKeeper, Quota
 from checker.training.recorder.tracer import Tracer
 
 TASKS = ("statistics", "tensor", "overflow_check")
 LEVELS = ("L0", "L1", "mix")
+CHECK_SETTINGS = ("standard", "references", "workers", "max_memory", "strict", "min_coverage", "baseline")
 
 
 class Recording:
@@ -31,6 +35,9 @@ class Recording:
     step: the number of the first step. By default the first that the folder does not hold.
     steps, ranks: record only these.
     include, exclude: globs on an API's name, with or without its prefix.
+    check: judge the calls while they run, keep only the failures, and write the reports to `path/results/`.
+    max_held: with `check`, the GiB of host memory for tensors that wait for their gradients.
+    settings: with `check`, options of `checker.check` such as `standard` and `workers`.
     """
 
     _current: "Recording | None" = None
@@ -40,7 +47,7 @@ class Recording:
         path: str | os.PathLike,
         model: Any = None,
         *,
-        task: str = "statistics",
+        task: str | None = None,
         level: str | None = None,
         step: int | None = None,
         steps: Container[int] | int | None = None,
@@ -49,28 +56,46 @@ class Recording:
         exclude: Iterable[str] | str = (),
         overflow_nums: int = 1,
         framework: str | None = None,
+        check: bool = False,
+        max_held: float | None = None,
+        **settings: Any,
     ) -> None:
         self.path = Path(path).absolute()
         self.dumps: list[Path] = []  # each dump.json that has been written
+        self.run: Run | None = None  # with `check`, the verdicts once the block has ended
         self._framework = _choose_framework(model, framework)
         self._instrument = _instrument(self._framework)
         self._models = model
-        self._task = task
-        self._level = level or ("mix" if model is not None and task != "overflow_check" else "L1")
+        self._task = task = task or ("tensor" if check else "statistics")
+        self._level = level or ("L1" if model is None or check or task == "overflow_check" else "mix")
         self._step = step or 0
         self._fixed_numbers = step is not None or steps is not None
         self._steps, self._ranks = _numbers("steps", steps), _numbers("ranks", ranks)
         self._include, self._exclude = ((g,) if isinstance(g, str) else tuple(g) for g in (include, exclude))
         self._tracer: Tracer | None = None
         self._undo = ExitStack()
+        unknown = [name for name in settings if not check or name not in CHECK_SETTINGS]
         for valid, expected in (
             (task in TASKS, f"task must be one of {', '.join(TASKS)}, not {task!r}"),
             (self._level in LEVELS, f"level must be one of {', '.join(LEVELS)}, not {level!r}"),
             (self._level == "L1" or model is not None, f"level {level} records modules, so it needs `model`"),
             (type(self._step) is int and self._step >= 0, f"step must be a whole number from 0, not {step!r}"),
+            (
+                overflow_nums == -1 or (type(overflow_nums) is int and overflow_nums > 0),
+                "overflow_nums must be 1 or more, or -1 for all",
+            ),
+            (not check or (task, self._level) == ("tensor", "L1"), "check needs the task tensor and the level L1"),
+            (check or max_held is None, "max_held needs check=True"),
+            (not unknown, f"record has no option {', '.join(unknown)}; check=True adds {', '.join(CHECK_SETTINGS)}"),
         ):
             if not valid:
                 raise OptionError(expected)
+        self._quota = Quota(math.inf if overflow_nums == -1 else overflow_nums)
+        self._checks = None
+        if check:
+            from checker.training.recorder.checking import Checks
+
+            self._checks = Checks(self.path, self._framework.name, max_held, settings)
 
     def __enter__(self) -> "Recording":
         if Recording._current:
@@ -78,6 +103,8 @@ class Recording:
         self._refuse_taken_steps()
         self._begin_step()
         Recording._current = self
+        if self._checks:
+            self._checks.start()
         return self
 
     def step(self) -> None:
@@ -91,7 +118,12 @@ class Recording:
         if Recording._current is not self:  # a forked child
             return
         Recording._current = None
-        self._end_step()
+        try:
+            self._end_step()
+        finally:
+            if self._checks:
+                alone = self._framework.rank() is None and not self._rank()
+                self.run = self._checks.finish(self.path / "results" / ("" if alone else f"rank{self._rank()}"))
         if not self.dumps and kind is None and (self._ranks is None or self._rank() in self._ranks):
             warnings.warn(f"nothing was recorded: no selected {self._framework.name} call ran", stacklevel=2)
 
@@ -104,13 +136,23 @@ class Recording:
         for value, selected in ((self._step, self._steps), (self._rank(), self._ranks)):
             if selected is not None and value not in selected:
                 return
-        keeper = Keeper(self._instrument, self._open_dump, cache(self._selects), self._task == "tensor")
+        if not self._quota.left:
+            return
+        keeper = self._keeper()
         self._tracer = Tracer(self._instrument, keeper, self._level, list(self._modules()))
         with ExitStack() as undo:
             undo.callback(keeper.close)
             undo.callback(self._tracer.close)
             undo.enter_context(self._instrument.installed(self._tracer))
             self._undo = undo.pop_all()
+
+    def _keeper(self) -> Keeper:
+        common = (self._instrument, self._open_dump, cache(self._selects))
+        if self._checks:
+            return self._checks.keeper(*common)
+        if self._task == "overflow_check":
+            return OverflowKeeper(self._quota, *common)
+        return Keeper(*common, tensors=self._task == "tensor")
 
     def _end_step(self) -> None:
         self._tracer = None

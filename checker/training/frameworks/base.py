@@ -79,7 +79,10 @@ class Framework(ABC):
                 with self.quietly():
                     observe(gradient)
 
-        return tensor.register_hook(hook) if self.requires_grad(tensor) else None
+        return self._register_hook(tensor, hook) if self.requires_grad(tensor) else None
+
+    def _register_hook(self, tensor: Any, hook: Callable) -> Handle:
+        return tensor.register_hook(hook)
 
     @contextmanager
     def quietly(self, gradients: bool = False) -> Iterator[None]:

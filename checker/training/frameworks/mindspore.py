@@ -4,9 +4,10 @@ MSAdapter replaces most methods of `Tensor`, so the arithmetic here uses functio
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import mindspore as ms
@@ -15,7 +16,7 @@ from mindspore import mint, ops
 from mindspore.communication import GlobalComm, get_rank
 
 from checker.dump.dtypes import parse_dtype
-from checker.training.frameworks.base import Framework
+from checker.training.frameworks.base import Framework, Handle
 from checker.training.statistics import OnDevice, Pending, Statistics, of_array
 
 
@@ -97,3 +98,8 @@ class MSAdapter(MindSpore):
 
     def requires_grad(self, tensor: Any) -> bool:
         return True  # the adapter's own flag does not follow the graph
+
+    def _register_hook(self, tensor: Any, hook: Callable) -> Handle:
+        """The adapter replaces the method of `Tensor`, but not that of its base class."""
+        native = ms.Tensor.__base__
+        return SimpleNamespace(remove=partial(native.remove_hook, native.register_hook(tensor, hook)))

@@ -69,7 +69,7 @@ def finish_statistics(instrument: Instrument, records: list[Record]) -> None:
         entry.finish(statistics)
 
 
-def save_tensors(instrument: Instrument, record: Record, writer: DumpWriter, release: bool = True) -> None:
+def save_tensors(instrument: Instrument, record: Record, writer: DumpWriter) -> None:
     for entry in record.tensors:
         if entry.copy_of_values is not None:
             entry["data_name"] = name = file_name(entry.slot, instrument.suffix)
@@ -77,8 +77,7 @@ def save_tensors(instrument: Instrument, record: Record, writer: DumpWriter, rel
                 instrument.save(entry.copy_of_values, writer.tensor_folder / name)
             except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
                 raise OutputError(f"cannot write {writer.tensor_folder / name}: {error}") from error
-            if release:
-                entry.copy_of_values = None
+            entry.copy_of_values = None
 
 
 def write_records(instrument: Instrument, records: list[Record], writer: DumpWriter, parents: dict) -> None:

@@ -5,7 +5,7 @@ import sys
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import wraps
+from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 from mindspore import mint, ops
 from mindspore.communication import comm_func
 
+from checker.dump.dtypes import parse_dtype, spell_dtype
 from checker.errors import OptionError
 from checker.training.patches import Patches
 from checker.training.recorder.instrument import NOT_COMPUTING, OPERATORS, RECEIVE_BUFFERS, Edge, Instrument, newest
@@ -154,14 +155,14 @@ class MindSporeInstrument(Instrument):
         patches.set(_JitExecutor, "__call__", recorded_jit)
 
     def describe(self, tensor: Any) -> dict[str, Any]:
-        entry = {"type": "mindspore.Tensor", "dtype": str(tensor.dtype), "shape": tuple(tensor.shape)}
+        entry = {"type": "mindspore.Tensor", "dtype": _spell(str(tensor.dtype)), "shape": tuple(tensor.shape)}
         if not tensor.is_contiguous():
             entry["strides"] = tuple(tensor.stride())
         return entry
 
     def encode(self, value: Any) -> dict[str, Any] | None:
         if isinstance(value, ms.Type):
-            return {"type": "mindspore.dtype", "value": str(value)}
+            return {"type": "mindspore.dtype", "value": _spell(str(value))}
         return {"type": "torch.device", "value": str(value)} if type(value).__name__ == "device" else None
 
     def copy(self, tensor: Any, to_host: bool) -> np.ndarray:
@@ -211,6 +212,12 @@ class MSAdapterInstrument(MindSporeInstrument):
 
     def _patch_units(self, tracer: Tracer, patches: Patches) -> None:
         """The adapter's dump has PyTorch's names only."""
+
+
+@cache
+def _spell(dtype: str) -> str:
+    """MSAdapter changes how dtypes print."""
+    return spell_dtype(parse_dtype(dtype) or dtype, "mindspore")
 
 
 def _edge(tensor: Any) -> Edge | None:

@@ -1,0 +1,203 @@
+"""`check=True`: judges calls while the step runs, and keeps only those that fail.
+
+A call's tensors wait in host memory until its gradients have come. Finished calls are written as a small dump, which the
+runner's workers judge like any other, and which is then deleted.
+"""
+
+import math
+import os
+import sys
+import tempfile
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from checker import __version__
+from checker.dump.reader import read_dump
+from checker.dump.writer import DumpWriter
+from checker.errors import OptionError
+from checker.options import Options
+from checker.records import CaseResult, Row, Run, SkipReason, Verdict
+from checker.reports.baseline import read_baseline
+from checker.reports.files import write_reports
+from checker.reports.folder import results_folder
+from checker.reports.terminal import format_summary
+from checker.runner.case import Task
+from checker.runner.check import _rows as rows_of
+from checker.runner.check import run_tasks
+from checker.runner.plan import plan_cases
+from checker.runner.pool import WorkerPool
+from checker.training.recorder.encoding import Record
+from checker.training.recorder.keepers import Keeper, save_tensors, write_records
+
+if TYPE_CHECKING:
+    from checker.training.recorder.taps import Tap
+
+BATCH_BYTES = 128 << 20
+BATCH_CALLS = 256
+KEPT_PER_API = 3  # further failures of an API keep their statistics only
+
+
+class Checks:
+    """The workers and the verdicts of a whole recording."""
+
+    def __init__(self, root: Path, framework: str, max_held: float | None, settings: dict[str, Any]) -> None:
+        if max_held is not None and not 0 <= max_held < math.inf:
+            raise OptionError(f"max_held must be a number of GiB from 0, not {max_held!r}")
+        self.root, self.framework = root, framework
+        self.options = Options(**settings)
+        if self.options.baseline:
+            read_baseline(self.options.baseline)
+        self._ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)  # they share this host
+        self._available = psutil.virtual_memory().available / self._ranks
+        self.max_held = self._available / 4 if max_held is None else max_held * 2**30
+        self.rows: dict[str, list[Row]] = {}  # by the step's folder
+        self.kept: Counter[tuple[str, str]] = Counter()
+        self._workers = ExitStack()
+
+    def start(self) -> None:
+        self._started = time.monotonic()
+        workers = self.options.workers or max(1, min(8, (os.cpu_count() or 1) // self._ranks))
+        memory = self.options.max_memory or self._available / 2 / 2**30
+        self._pool = self._workers.enter_context(WorkerPool(workers, None, memory))
+        self._pool.start_imports(None)
+
+    def keeper(self, *args: Any) -> "CheckingKeeper":
+        return CheckingKeeper(self, *args)
+
+    def judge(self, path: Path) -> list[Row]:
+        """No device is opened: the training has it."""
+        dump = read_dump(path)
+        plan = plan_cases([dump], self.options)
+        skip = Verdict.skip(SkipReason.NEEDS_REPLAY, "its tensors cannot be copied, as a sharded or sparse one cannot")
+        judged = {n: CaseResult(skip, skip if case.has_backward else None) for n, case in enumerate(plan.cases)}
+        real = [number for number, case in enumerate(plan.cases) if not case.replay]
+        for index, result in run_tasks(self._pool, [Task(plan.cases[n], self.options, None) for n in real], None):
+            judged[real[index]] = result
+        return list(rows_of([dump], plan, judged))
+
+    def finish(self, out: Path) -> Run | None:
+        with self._workers:
+            if not self.rows:
+                return None
+            label = "{}/" if len(self.rows) > 1 else ""
+            rows = [replace(row, name=label.format(step) + row.name) for step in self.rows for row in self.rows[step]]
+            versions = {"apicheck": __version__, "torch": version("torch")}
+            with results_folder(out, "run") as (folder, timestamp):
+                seconds = time.monotonic() - self._started
+                run = Run(
+                    self.root.name,
+                    self.framework,
+                    self.options,
+                    None,
+                    versions,
+                    rows,
+                    len(rows),
+                    seconds,
+                    folder,
+                    timestamp,
+                )
+                print(format_summary(write_reports(run)), file=sys.stderr)
+            return run
+
+
+@dataclass(slots=True)
+class _Held:
+    records: list[Record]
+    size: int
+    tap: Callable[[], "Tap | None"]
+
+
+class CheckingKeeper(Keeper):
+    def __init__(self, checks: Checks, *args: Any) -> None:
+        super().__init__(*args, tensors=True)
+        self._checks = checks
+        self._held: dict[str, _Held] = {}  # by the forward record's name, oldest first
+        self._held_bytes = 0
+        self._batch: list[_Held] = []
+        self._rows: dict[str, Row | None] = {}  # in the order of the calls
+        self._let_go: list[str] = []  # calls whose gradients came after their inputs had been dropped
+
+    def add_forward(self, record: Record, tap: "Tap | None") -> None:
+        self._rows[_call(record)] = None
+        held = _Held([record], _size(record), weakref.ref(tap) if tap else lambda: None)
+        if tap is None:
+            return self._release(held)
+        self._held[record.name] = held
+        self._held_bytes += held.size
+        if self._held_bytes > self._checks.max_held:
+            # A tap ends with its graph, and then no gradient can come.
+            for name in sorted(self._held, key=lambda name: self._held[name].tap() is not None):
+                if self._held_bytes <= 0.9 * self._checks.max_held:
+                    break
+                self._release(self._take(name))
+
+    def add_backward(self, record: Record, forward: Record) -> None:
+        if forward.name not in self._held:
+            return self._let_go.append(_call(record))
+        held = self._take(forward.name)
+        held.records.append(record)
+        held.size += _size(record)
+        self._release(held)
+
+    def close(self) -> None:
+        for name in list(self._held):
+            self._release(self._take(name))
+        self._judge_batch()
+        limit = f"its inputs did not fit in max_held ({self._checks.max_held / 2**30:.3g} GiB) until its gradients came"
+        for name in self._let_go:
+            if row := self._rows[name]:
+                row.result = replace(row.result, backward=Verdict.skip(SkipReason.RESOURCES, limit))
+        if self._rows:
+            self._checks.rows[self.writer.folder.parent.name] = [row for row in self._rows.values() if row]
+            self._flush()
+
+    def _take(self, name: str) -> _Held:
+        self._held_bytes -= self._held[name].size
+        return self._held.pop(name)
+
+    def _release(self, held: _Held) -> None:
+        self._batch.append(held)
+        if len(self._batch) >= BATCH_CALLS or sum(held.size for held in self._batch) >= BATCH_BYTES:
+            self._judge_batch()
+
+    def _judge_batch(self) -> None:
+        batch, self._batch = self._batch, []
+        if not batch:
+            return
+        records = [record for held in batch for record in held.records]
+        with tempfile.TemporaryDirectory(prefix=".checking-", dir=self._checks.root) as folder:
+            spool = DumpWriter(Path(folder), self._checks.framework, "tensor", "L1")
+            for record in records:
+                save_tensors(self.instrument, record, spool)
+            write_records(self.instrument, records, spool, {})
+            for held, row in zip(batch, self._checks.judge(spool.folder / "dump.json"), strict=True):
+                self._rows[_call(held.records[0])] = row
+                if row.result.status.is_finding or "output" not in held.records[0].body:
+                    self._keep_failure(held.records, row, spool)
+
+    def _keep_failure(self, records: list[Record], row: Row, spool: DumpWriter) -> None:
+        self._checks.kept[kind := (row.api, row.result.status.value)] += 1
+        for entry in (entry for record in records for entry in record.tensors if "data_name" in entry):
+            if self._checks.kept[kind] <= KEPT_PER_API:
+                (spool.tensor_folder / entry["data_name"]).rename(self.writer.tensor_folder / entry["data_name"])
+            else:
+                del entry["data_name"]
+        self._records += records
+        self._flush()
+
+
+def _call(record: Record) -> str:
+    return record.name.rpartition(".")[0]
+
+
+def _size(record: Record) -> int:
+    return sum(entry.copy_of_values.nbytes for entry in record.tensors if entry.copy_of_values is not None)

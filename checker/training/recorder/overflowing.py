@@ -1,0 +1,60 @@
+"""The task `overflow_check`: keeps the first records that `apicheck overflow` would report, with their tensors."""
+
+import json
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from checker.analysis import timeline
+from checker.analysis.overflow.search import Search
+from checker.dump.reader import _Records as Records
+from checker.training.recorder.encoding import Record
+from checker.training.recorder.keepers import Keeper, finish_statistics
+
+if TYPE_CHECKING:
+    from checker.training.recorder.taps import Tap
+
+
+@dataclass
+class Quota:
+    """How many more records a recording may keep."""
+
+    left: float
+
+
+class OverflowKeeper(Keeper):
+    def __init__(self, quota: Quota, *args: Any) -> None:
+        super().__init__(*args, tensors=True)
+        self.copy = partial(self.instrument.copy, to_host=False)  # most copies are dropped at once
+        self._quota = quota
+        self._search = Search([])
+        self._kept: set[str] = set()
+        selects = self.wants
+        self.wants = lambda api: quota.left > 0 and selects(api)
+
+    def add_forward(self, record: Record, tap: "Tap | None") -> None:
+        self._consider(record, None)
+
+    def add_backward(self, record: Record, forward: Record) -> None:
+        self._consider(record, forward)
+
+    def _consider(self, record: Record, forward: Record | None) -> None:
+        self._seen = True
+        if self._quota.left > 0 and self._overflows(record, forward):
+            self._quota.left -= 1
+            # A backward record has no arguments and no stack of its own.
+            for kept in (forward, record):
+                if kept and kept.name not in self._kept:
+                    self._kept.add(kept.name)
+                    self.keep(kept)
+            self._flush()
+        for entry in record.tensors:
+            entry.copy_of_values = None
+
+    def _overflows(self, record: Record, forward: Record | None) -> bool:
+        finish_statistics(self.instrument, [record])
+        read = Records()
+        for part in filter(None, (forward, record)):
+            read.add(part.name, json.loads(json.dumps(part.body)))
+        call = (read.calls or read.modules)[-1]
+        return self._search.add(timeline.Record(call, forward is not None, bool(read.modules), 0)) is not None
