@@ -14,18 +14,12 @@ from bench_functions.api import Api, Arguments
 from bench_functions.counterparts import to_mindspore
 from checker.devices.base import Execution, Gradients, Skip, flatten, tensors_of, with_tensors, writes_arguments
 from checker.devices.host import cann_versions, processor_name
-from checker.devices.resolve import resolve
+from checker.devices.resolve import NAMESPACES, resolve
 from checker.errors import DeviceError
 from checker.inputs.layouts import axis_order, inverse, spaced
 from checker.records import Environment, SkipReason
 from checker.scoring.precision import dtype_name
 
-NAMESPACES = {
-    "Mint": ("mindspore.mint",),
-    "MintFunctional": ("mindspore.mint.nn.functional",),
-    "Functional": ("mindspore.ops", "mindspore.ops.auto_generate", "mindspore.ops.functional"),
-    "Primitive": ("mindspore.ops", "mindspore.ops.operations", "mindspore.ops.auto_generate"),
-}
 _NO_KERNEL = re.compile(
     r"The kernel \w+ unregistered|Create kernelmod for op \w+ failed|Not found op \w+ on device"
     r"|is not supported on this device|Unsupported op \[|Not implement exception|bprop not defined"
@@ -141,7 +135,7 @@ class MindSporeDevice:
     def _function(self, framework: str, name: str, api: Api, arguments: Arguments) -> Callable[..., Any]:
         if framework != "mindspore":
             return _counterpart(name, arguments)
-        function = resolve(name, api, NAMESPACES)
+        function = resolve(name, api, NAMESPACES["mindspore"])
         if name.startswith("Primitive.") and isinstance(function, type):
             return lambda *args, **attributes: function(**attributes)(*args)
         return function
@@ -156,7 +150,7 @@ def _counterpart(name: str, arguments: Arguments) -> Callable[..., Any]:
     if translated is None:
         raise Skip(SkipReason.NO_COUNTERPART, f"MindSpore has no counterpart of {name}")
     target, theirs = translated
-    function = resolve(target, None, NAMESPACES)
+    function = resolve(target, None, NAMESPACES["mindspore"])
     positions = {id(tensor): at for at, tensor in enumerate(tensors_of(arguments))}
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -11,17 +11,10 @@ from bench_functions.api import Api, Arguments
 from checker.devices.autograd import TorchExecution, strided_copy
 from checker.devices.base import Execution, Skip, tensors_of, with_tensors, writes_arguments
 from checker.devices.host import cann_versions, processor_name
-from checker.devices.resolve import resolve
+from checker.devices.resolve import NAMESPACES, resolve
 from checker.errors import DeviceError
 from checker.records import Environment, SkipReason
 
-NAMESPACES = {
-    "Torch": ("torch",),
-    "Functional": ("torch.nn.functional",),
-    "VF": ("torch._VF",),
-    "Aten": ("torch.ops.aten",),
-    "NPU": ("torch_npu",),
-}
 _NO_KERNEL = re.compile(
     r"not implemented|Could not run '|not supported|does not support|doesn't support|only supports?|unsupported", re.I
 )
@@ -51,7 +44,7 @@ class PyTorchDevice:
         elif name.startswith("NPU.") and self._device.type != "npu":
             raise Skip(SkipReason.NO_KERNEL, "torch_npu operators run only on an NPU")
         else:
-            function = resolve(name, api, NAMESPACES)
+            function = resolve(name, api, NAMESPACES["pytorch"])
         copies = with_tensors(arguments, [strided_copy(tensor, self._device) for tensor in tensors_of(arguments)])
         with nullcontext() if self._device.type == "cpu" else self._device:
             return TorchExecution(function, copies, wanted, writes_arguments(api, arguments))

@@ -9,6 +9,23 @@ from bench_functions.api import Api
 from checker.devices.base import Skip, method
 from checker.records import SkipReason
 
+# Where each prefix of a dumped name is looked up.
+NAMESPACES: dict[str, dict[str, tuple[str, ...]]] = {
+    "mindspore": {
+        "Mint": ("mindspore.mint",),
+        "MintFunctional": ("mindspore.mint.nn.functional",),
+        "Functional": ("mindspore.ops", "mindspore.ops.auto_generate", "mindspore.ops.functional"),
+        "Primitive": ("mindspore.ops", "mindspore.ops.operations", "mindspore.ops.auto_generate"),
+    },
+    "pytorch": {
+        "Torch": ("torch",),
+        "Functional": ("torch.nn.functional",),
+        "VF": ("torch._VF",),
+        "Aten": ("torch.ops.aten",),
+        "NPU": ("torch_npu",),
+    },
+}
+
 
 def candidate_paths(name: str, api: Api | None, namespaces: Mapping[str, Sequence[str]]) -> list[str]:
     if api and isinstance(api.path, str):

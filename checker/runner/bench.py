@@ -44,7 +44,7 @@ def raise_dtype(dtype: torch.dtype, least: torch.dtype | None) -> torch.dtype:
 
 
 @contextmanager
-def _default_dtype(dtype: torch.dtype | None) -> Iterator[None]:
+def default_dtype(dtype: torch.dtype | None) -> Iterator[None]:
     """Raises what is computed from integers or from no tensor at all."""
     torch.set_default_dtype(dtype or torch.float32)
     try:
@@ -164,7 +164,7 @@ class Bench:
         self, precision: torch.dtype | None, wanted: Sequence[int], change: Callable[[Any], Any] = lambda x: x
     ) -> Outcome:
         api, arguments = self.trial.api, self.arguments_at(precision, change)
-        with _default_dtype(precision):
+        with default_dtype(precision):
             execution = TorchExecution(api.reference, arguments, wanted, writes_arguments(api, arguments))
             if not wanted:
                 return Outcome(execution.outputs)

@@ -21,6 +21,7 @@ class Case:
     folder: Path  # the dump's
     seed: int
     replay: bool  # False: the recorded outputs are judged
+    all_real: bool = False  # a tensor without a file is missing, and is not synthesised
 
     @property
     def has_backward(self) -> bool:

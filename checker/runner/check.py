@@ -14,13 +14,13 @@ from typing import Any
 from checker import __version__
 from checker.dump.model import Dump
 from checker.dump.sites import read_sites
-from checker.dump.sources import open_dumps, peek_framework
+from checker.dump.sources import open_dumps, peek
 from checker.errors import Cancelled, InputError, OptionError
 from checker.options import Options
 from checker.records import CaseResult, Environment, Row, Run
 from checker.reports import folder as results
 from checker.runner.case import Task
-from checker.runner.plan import Plan, plan_cases
+from checker.runner.plan import TENSOR_TASKS, Plan, plan_cases
 from checker.runner.pool import WorkerPool
 from checker.runner.reproduce import write_repros
 
@@ -47,7 +47,8 @@ def check(
     with ExitStack() as stack:
         if pool is None:
             pool = stack.enter_context(WorkerPool(options.workers, options.ray, options.max_memory))
-            pool.start_imports(options.target or peek_framework(dump))
+            expected, task = peek(dump)
+            pool.start_imports(options.target or (expected if options.replay or task not in TENSOR_TASKS else None))
         # These load while the workers import their frameworks.
         from checker.reports.baseline import read_baseline
         from checker.reports.files import write_reports
@@ -60,6 +61,8 @@ def check(
         plan = plan_cases(dumps, options)
         replayed = (options.target or framework) if any(case.replay for case in plan.cases) else None
         environment = pool.warm(replayed, options.device) if replayed else None
+        if not replayed and options.device_type in ("npu", "cuda"):  # a device that was asked for must be there
+            pool.warm(options.target or framework, options.device)
         bench_versions = {"apicheck": __version__, "torch": version("torch")}
         identity = _identity(dumps, options, environment, bench_versions)
 

@@ -112,7 +112,7 @@ class Judge:
 
         if (exact := picked(bench.exact)) is None:
             return
-        control = picked(bench.control)
+        control = picked(bench.native if self.control_is_device and bench.native else bench.control)
         look = replace(look, bench=exact, control=exact if control is None else control)
         yield look
         if kind in (Kind.ROWWISE, Kind.SUMMING) and is_inexact(first):

@@ -13,6 +13,8 @@ from checker.options import Options
 from checker.records import CaseResult, SkipReason, Verdict
 from checker.runner.case import Case
 
+TENSOR_TASKS = ("tensor", "overflow_check")  # their tensors are never made up
+
 
 @dataclass
 class Plan:
@@ -38,6 +40,7 @@ def plan_cases(dumps: Sequence[Dump], options: Options) -> Plan:
     for dump in dumps:
         # Asking for a device run in any way means that the recorded outputs are not what is being asked about.
         always_replay = options.replay or options.target not in (None, dump.framework) or options.probes > {"layout"}
+        all_real = dump.task in TENSOR_TASKS
         for call in dump.calls:
             if not selected(dump.label, call):
                 plan.assignments.append(skipped(call, SkipReason.NOT_SELECTED, "left out by --include or --exclude"))
@@ -49,7 +52,7 @@ def plan_cases(dumps: Sequence[Dump], options: Options) -> Plan:
             signature = (dump.framework, call.api, call.backward_problem, _signature(_inputs(call), specs))
             recorded = (call.outputs, call.grad_inputs, call.leaf_gradients)
             signature += (_signature(recorded, None),)  # type: ignore[assignment]
-            real = any(spec.data_name for spec in specs) or (not specs and _has_files(call.outputs))
+            real = all_real or any(spec.data_name for spec in specs)
             mergeable = options.merge and not real
             number = merged.setdefault(signature, len(plan.cases)) if mergeable else len(plan.cases)
             plan.assignments.append(number)
@@ -61,8 +64,8 @@ def plan_cases(dumps: Sequence[Dump], options: Options) -> Plan:
                 ranges[number] = list(tensor_specs(_inputs(call)))
             identity = repr((options.seed, signature, "" if mergeable else call.name)).encode()
             seed = int.from_bytes(hashlib.blake2b(identity, digest_size=7).digest(), "big")
-            judge_recorded = real and not always_replay and _can_judge_recorded(call)
-            plan.cases.append(Case(call, dump.framework, dump.path.parent, seed, replay=not judge_recorded))
+            judge_recorded = real and not always_replay and (all_real or _can_judge_recorded(call))
+            plan.cases.append(Case(call, dump.framework, dump.path.parent, seed, not judge_recorded, all_real))
             plan.names.append(dump.label + call.name)
     return plan
 

@@ -48,8 +48,7 @@ def judge_trial(trial: Trial, session: Session) -> CaseResult:
     case = session.task.case
     try:
         bench = Bench(trial)
-        own_control = bool(session.device and case.replay and session.device.shares_bench_kernels)
-        judge = Judge(bench, session.task.options.standard, own_control)
+        judge = Judge(bench, session.task.options.standard, _ran_bench_kernels(session))
         result = _replay(judge, session) if case.replay else _judge_recorded(judge, case)
     except Exception as error:
         return _skipped(case, as_skip(error))
@@ -58,6 +57,13 @@ def judge_trial(trial: Trial, session: Session) -> CaseResult:
     if bench.wanted and (left := len(trial.wanted) - len(bench.wanted)):
         result.notes.append(f"the reference has no gradient for {left} of the arguments")
     return result
+
+
+def _ran_bench_kernels(session: Session) -> bool:
+    case = session.task.case
+    if case.replay:
+        return session.device is not None and session.device.shares_bench_kernels
+    return case.framework == "pytorch" and any(spec.device == "cpu" for spec in tensor_specs(case.call.outputs))
 
 
 def _skipped(case: Case, skip: Skip) -> CaseResult:

@@ -106,7 +106,7 @@ def build_trials(case: Case, api: Api) -> Iterator[Trial]:
 
     def make(spec: TensorSpec) -> torch.Tensor:
         stream = next(streams)
-        return read_real(case, spec) if spec.data_name or not case.replay else synthesise(spec, (case.seed, stream))
+        return read_real(case, spec) if spec.data_name or case.all_real else synthesise(spec, (case.seed, stream))
 
     specs = list(tensor_specs((call.args, call.kwargs)))
     arguments, recorded = build_arguments(call, make), recorded_outputs(call)

@@ -67,7 +67,7 @@ class Floors:
     @property
     def _cancellation(self) -> float:
         """The share of a row's scale that is lost when terms cancel."""
-        if self.expected.kind is Kind.SUMMING:
+        if self.expected.kind is Kind.SUMMING or self.expected.control_is_device:
             return self.precision.eps / 2
         return min(self.precision.eps / 2, 2.0**-20)
 

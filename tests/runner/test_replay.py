@@ -65,8 +65,11 @@ def test_a_dump_without_api_records_says_what_to_do(judged):
 
 
 def test_masked_half_precision_scores_raise_no_alarm(judged):
-    scores, probabilities = tensor([2, 8, 8], -math.inf, 4.0, "Float16"), tensor([2, 8, 8], 0, 1, "Float16")
-    softmax = call("MintFunctional.softmax.0", [scores, -1], [probabilities], grads=[probabilities], gradients=[scores])
+    scores, probabilities = tensor([2, 8, 8], -math.inf, 4.0, "Float16"), tensor([2, 8, 8], 0, 1)
+    dtype = {"dtype": {"type": "mindspore.dtype", "value": "Float32"}}
+    softmax = call(
+        "MintFunctional.softmax.0", [scores, -1], [probabilities], dtype, grads=[probabilities], gradients=[scores]
+    )
     assert statuses(judged(softmax)["MintFunctional.softmax.0"]) == ["pass", "pass"]
 
 
@@ -97,9 +100,9 @@ def test_autocast_and_a_lost_dtype_are_restored_from_the_output(judged):
 @pytest.mark.parametrize(
     ("framework", "name", "dtype", "target"),
     [
-        ("pytorch", "Torch.exp.0", "torch.float32", "mindspore"),
-        ("mindspore", "Mint.exp.0", "Float32", "pytorch"),
-        ("mindtorch", "Torch.exp.0", "Float32", None),
+        ("pytorch", "Torch.sin.0", "torch.float32", "mindspore"),
+        ("mindspore", "Mint.sin.0", "Float32", "pytorch"),
+        ("mindtorch", "Torch.sin.0", "Float32", None),
     ],
 )
 def test_a_dump_replays_on_another_framework(judged, framework, name, dtype, target):

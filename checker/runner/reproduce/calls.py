@@ -3,7 +3,6 @@
 import pkgutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ import torch
 from bench_functions.api import Arguments
 from bench_functions.counterparts import to_mindspore
 from checker.devices.base import tensors_of, with_tensors, writes_arguments
-from checker.devices.resolve import candidate_paths
+from checker.devices.resolve import NAMESPACES, candidate_paths
 from checker.runner.reproduce.source import Unwritable, argument_list, literal, tensor_source, traced
 from checker.runner.trial import Trial
 from checker.scoring.precision import dtype_name
@@ -61,9 +60,7 @@ def tested_lines(trial: Trial, framework: str, installed: bool) -> tuple[list[st
         member = name.removeprefix("Tensor.")
         call = f"{words[0]}.{member}" + ("" if member in _PROPERTIES else f"({', '.join(words[1:] + keywords)})")
     else:
-        paths = (
-            [path] if path else candidate_paths(name, None, import_module(f"checker.devices.{framework}").NAMESPACES)
-        )
+        paths = [path] if path else candidate_paths(name, None, NAMESPACES[framework])
         module, function = _importable(paths, installed)
         if name.startswith("Primitive.") and function.rpartition(".")[2][0].isupper():
             function, keywords = f"{function}({', '.join(keywords)})", []

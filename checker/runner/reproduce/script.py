@@ -10,7 +10,7 @@ from bench_functions.api import Kind
 from checker.devices.base import tensors_of, writes_arguments
 from checker.records import Environment
 from checker.reports.repro import Script, render_script
-from checker.runner.bench import _default_dtype, raise_dtype
+from checker.runner.bench import default_dtype, raise_dtype
 from checker.runner.reproduce import Request, symptom, worst_score
 from checker.runner.reproduce.calls import named, tested_lines, torch_lines
 from checker.runner.reproduce.checks import checks
@@ -77,7 +77,7 @@ def _add_reference(script: Script, seen: Sighting) -> None:
     script.widened = bench._precision is not None
     precision = torch.float64 if script.widened else None
     with suppress(Exception):
-        with _default_dtype(precision):
+        with default_dtype(precision):
             script.reference = torch_lines(api.reference, bench.arguments_at(precision), script.writes)
         outputs, gradients = _functions(render_script(script))["expected"]()
         pairs = [*zip(outputs, exact.outputs, strict=True), *((gradients[at], g) for at, g in results[1].items())]
