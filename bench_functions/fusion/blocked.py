@@ -194,7 +194,7 @@ def backward(
     key, value = call.key.to(call.work_dtype), call.value.to(call.work_dtype)
     d_query, d_key, d_value = torch.zeros_like(call.query), torch.zeros_like(key), torch.zeros_like(value)
     d_bias = torch.zeros_like(call.bias, dtype=key.dtype) if of_bias and call.bias is not None else None
-    row_sums = torch.zeros_like(peaks)
+    row_sums, early = torch.zeros_like(peaks), min(abs(call.scale), 1.0) or 1.0
     for block in blocks(call):
         incoming = block.of_rows(grad)
         row_sum = (incoming * block.of_rows(output)).sum(-1, keepdim=True)
@@ -204,16 +204,17 @@ def backward(
         if block.dropout is not None:
             applied, d_weights = weights * block.dropout, d_weights * block.dropout
         d_value[block.columns] += call.rounded(applied).mT @ incoming
-        d_scores = call.rounded(d_weights.sub_(row_sum).mul_(weights))
-        d_query[block.rows] = block.by_head(d_scores @ block.of_columns(key)) * call.scale
+        # Kernels scale before or after they round; before loses more to underflow.
+        d_scores = call.rounded(d_weights.sub_(row_sum).mul_(weights).mul_(early))
+        d_query[block.rows] = block.by_head(d_scores @ block.of_columns(key)) * (call.scale / early)
         d_key[block.columns] += d_scores.mT @ block.of_rows(call.query)
         if d_bias is not None:
             target = part(d_bias, *block.rows, block.columns[2])
-            target += block.by_head(d_scores).sum_to_size(target.shape) * call.bias_factor
+            target += block.by_head(d_scores).sum_to_size(target.shape) * (call.bias_factor / early)
     d_sink = None
     if call.sink is not None:
         d_sink = -((call.sink.view(-1, 1, 1) - peaks).exp() / totals * row_sums).sum((0, 2, 3))
-    gradients = (d_query, d_key.mul_(call.scale), d_value, d_bias, d_sink)
+    gradients = (d_query, d_key.mul_(call.scale / early), d_value, d_bias, d_sink)
     inputs = (call.query, call.key, call.value, call.bias, call.sink)
     return [None if d is None or x is None else d.to(x.dtype) for d, x in zip(gradients, inputs, strict=True)]
 

@@ -127,14 +127,14 @@ PYTORCH: Table = {
     **{f"Torch.{name}": row for name, row in FACTORIES.items()},
     **{f"Tensor.{name}": row for name, row in FILLS.items()},
     **{
-        f"{prefix}.{name}{suffix}": tests.row(getattr(namespace, name + suffix), mutates=True)
+        f"{prefix}.{name}{suffix}": tests.row(getattr(namespace, name + suffix), mutates=bool(suffix))
         for prefix, namespace in (("Torch", torch), ("VF", torch), ("Functional", functional))
         for name, tests in DROPOUTS.items()
         for suffix in ("", "_")
         if hasattr(namespace, name + suffix)
     },
     **{
-        f"{prefix}.{name}": layers.rrelu(getattr(namespace, name), _RRELU_TRAINING, mutates=True)
+        f"{prefix}.{name}": layers.rrelu(getattr(namespace, name), _RRELU_TRAINING, mutates=name.endswith("_"))
         for prefix, namespace in (("Torch", torch), ("Functional", functional))
         for name in ("rrelu", "rrelu_")
     },

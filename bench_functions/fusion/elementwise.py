@@ -1,0 +1,199 @@
+"""Fused activations, rotary embedding and masked softmax, and torch_npu's spellings of plain operations."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bench_functions.api import Api, Arguments, Kind, Table
+from bench_functions.arguments import Arg
+from bench_functions.canonical import only
+from bench_functions.constraints import class_targets, normalised
+from bench_functions.fusion.norms import rowwise
+from bench_functions.fusion.signatures import spelled
+from bench_functions.mindspore_ops.rows import like
+
+MASKED_SCORE = -10000.0
+
+
+def fast_gelu(x: Tensor) -> Tensor:
+    return x * (1.702 * x).sigmoid()
+
+
+def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    return functional.gelu(x, approximate=approximate)
+
+
+def swiglu(x: Tensor, dim: int = -1) -> Tensor:
+    gate, value = x.chunk(2, dim)
+    return functional.silu(gate) * value
+
+
+def clipped_swiglu(
+    x: Tensor, dim: int = -1, alpha: float = 1.702, limit: float = 7.0, bias: float = 1.0, interleaved: bool = True
+) -> Tensor:
+    gate, value = x.unflatten(dim, (-1, 2)).unbind(dim % x.dim() + 1) if interleaved else x.chunk(2, dim)
+    gate = gate.clamp(max=limit)
+    return gate * (alpha * gate).sigmoid() * (value.clamp(-limit, limit) + bias)
+
+
+def geglu(x: Tensor, dim: int = -1, approximate: int = 1, activate_left: bool = False) -> tuple[Tensor, Tensor]:
+    gate, value = x.chunk(2, dim)[:: 1 if activate_left else -1]
+    activated = gelu(gate, "tanh" if approximate else "none")
+    return value * activated, activated.detach()
+
+
+def gelu_mul(input: Tensor, approximate: str = "none") -> Tensor:
+    return geglu(input, -1, approximate == "tanh", activate_left=True)[0]
+
+
+def rotary(x: Tensor, cos: Tensor, sin: Tensor, mode: str | int = "half", rotate: Tensor | None = None) -> Tensor:
+    if rotate is not None:
+        turned = x @ rotate
+    elif mode in ("interleave", 1):
+        turned = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+    else:  # `quarter` turns each half as `half` turns the whole
+        first, second = x.unflatten(-1, ({"half": 1, 0: 1, "quarter": 2}[mode], 2, -1)).unbind(-2)
+        turned = torch.cat([-second, first], -1).flatten(-2)
+    return (x * cos + turned * sin).to(x.dtype)
+
+
+def rotary_pair(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, mode: str = "half") -> tuple[Tensor, Tensor]:
+    return rotary(query, cos, sin, mode), rotary(key, cos, sin, mode)
+
+
+def _hidden(x: Tensor, mask: Tensor, fixed_triu_mask: bool) -> Tensor:
+    return torch.ones(x.shape[-2:], dtype=torch.bool, device=x.device).triu(1) if fixed_triu_mask else mask.bool()
+
+
+def masked_softmax(x: Tensor, mask: Tensor, scale: float = 1.0, fixed_triu_mask: bool = False) -> Tensor:
+    return (x * scale).masked_fill(_hidden(x, mask, fixed_triu_mask), MASKED_SCORE).softmax(-1)
+
+
+def masked_softmax_backward(y_grad: Tensor, y: Tensor, mask: Tensor, scale: float, fixed_triu_mask: bool) -> Tensor:
+    gradient = scale * y * (y_grad - (y_grad * y).sum(-1, keepdim=True))
+    return gradient.masked_fill(_hidden(y, mask, fixed_triu_mask), 0)
+
+
+def _without_masked_rows(arguments: Arguments, outputs: list[Any]) -> list[Any]:
+    hidden = _hidden(outputs[0], arguments.get(1, "mask"), arguments.get(3, "fixed_triu_mask"))
+    return [outputs[0].masked_fill(hidden.all(-1, keepdim=True), 0)]
+
+
+def confusion_transpose(x: Tensor, perm: Sequence[int], shape: Sequence[int], transpose_first: bool) -> Tensor:
+    return x.permute(*perm).reshape(shape) if transpose_first else x.reshape(shape).permute(*perm)
+
+
+def confusion_transpose_backward(
+    grad: Tensor, perm: Sequence[int], shape: Sequence[int], transpose_first: bool
+) -> Tensor:
+    """Here `shape` is the forward input's, and `transpose_first` is the order of this call's own two steps."""
+    inverse = sorted(range(len(perm)), key=perm.__getitem__)
+    shape = shape if transpose_first else [shape[axis] for axis in perm]
+    return confusion_transpose(grad, inverse, shape, transpose_first)
+
+
+def cross_entropy_loss(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: str = "mean", **options: Any
+) -> tuple[Tensor, ...]:
+    weight = weight if weight is None else weight.detach().to(input.dtype)
+    loss = functional.cross_entropy(input, target, weight, reduction=reduction, **options)
+    return loss.reshape(-1), input.detach().log_softmax(-1), input.new_empty(0), input.new_empty(0)
+
+
+def gradient_function(forward: Callable[..., Tensor], count: int = 1) -> Callable[..., Any]:
+    """An explicit gradient function: the incoming gradient, then the forward call, of whose arguments `count` vary."""
+
+    def backward(grad: Tensor, *args: Any, **kwargs: Any) -> Any:
+        gradients = torch.func.vjp(lambda *x: forward(*x, *args[count:], **kwargs), *args[:count])[1](grad)
+        return gradients[0] if count == 1 else gradients
+
+    return backward
+
+
+def matmul_backward(grad: Tensor, a: Tensor, b: Tensor, mask: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    gradients = gradient_function(torch.matmul, 2)(grad, a, b)
+    return tuple(gradient if wanted else None for gradient, wanted in zip(gradients, mask, strict=True))
+
+
+def _pointwise(reference: Callable[..., Any], **facts: Any) -> Api:
+    return Api(reference, Kind.POINTWISE, composite=True, **facts)
+
+
+def _summing(reference: Callable[..., Any], **facts: Any) -> Api:
+    return Api(reference, Kind.SUMMING, composite=True, **facts)
+
+
+def _exact(reference: Callable[..., Any]) -> Api:
+    return Api(reference, Kind.EXACT)
+
+
+# A rotation's two terms cancel, so an element's error is not relative to that element.
+_ROTARY = rowwise(spelled(rotary, "x cos sin mode rotate self:x input:x r1:cos r2:sin rotary_mode:mode"))
+_FAST_GELU = _pointwise(spelled(fast_gelu, "x self:x input:x"))
+_SWIGLU = _pointwise(spelled(swiglu, "x dim self:x input:x"))
+
+MINDSPORE: Table = {
+    "Functional.fast_gelu": _FAST_GELU,
+    "Functional.swiglu": _SWIGLU,
+    "Functional.rotary_position_embedding": _ROTARY,
+}
+_TORCH_NPU: Table = {
+    "fast_gelu": _FAST_GELU,
+    "npu_fast_gelu": _FAST_GELU,
+    "npu_fast_gelu_backward": _pointwise(gradient_function(fast_gelu)),
+    "npu_gelu": like("gelu", spelled(gelu, "x approximate self:x input:x")),
+    "npu_gelu_backward": _pointwise(gradient_function(gelu)),
+    "npu_gelu_mul": _pointwise(gelu_mul),
+    "npu_geglu": _pointwise(spelled(geglu, "x dim approximate activate_left self:x")),
+    "npu_mish": like("mish"),
+    "npu_mish_backward": _pointwise(gradient_function(functional.mish)),
+    "npu_silu": like("silu"),
+    "npu_swiglu": _SWIGLU,
+    "npu_swiglu_backward": _pointwise(gradient_function(swiglu)),
+    "npu_clipped_swiglu": _pointwise(spelled(clipped_swiglu, "x group_index!"), steps=True),
+    "npu_rotary_mul": _ROTARY,
+    "npu_rotary_mul_backward": _summing(gradient_function(_ROTARY.reference, 3)),
+    "npu_apply_rotary_pos_emb": rowwise(
+        spelled(rotary_pair, "query key cos sin layout: rotary_mode:mode"), mutates=True
+    ),
+    "npu_scaled_masked_softmax": rowwise(masked_softmax, canonical=_without_masked_rows),
+    "npu_scaled_masked_softmax_backward": rowwise(masked_softmax_backward),
+    "npu_softmax_cross_entropy_with_logits": _summing(
+        lambda features, labels: -(labels.detach() * features.log_softmax(-1)).sum(-1),
+        constrain=normalised(Arg(1, "labels")),
+    ),
+    "npu_cross_entropy_loss": _summing(
+        spelled(
+            cross_entropy_loss,
+            "input target weight reduction ignore_index label_smoothing lse_square_scale_for_zloss: return_zloss:",
+        ),
+        constrain=class_targets(ignore_index=Arg(4, "ignore_index", default=-100)),
+        canonical=only(0, 1),
+    ),
+    "npu_linear": like("linear"),
+    "npu_linear_backward": _summing(gradient_function(functional.linear, 2)),
+    "npu_bmmV2": like("matmul", lambda a, b, output_sizes=(): a @ b),
+    "matmul_backward": _summing(matmul_backward),
+    "npu_conv2d": like("conv2d"),
+    "npu_conv3d": like("conv3d"),
+    "npu_confusion_transpose": _exact(confusion_transpose),
+    "npu_confusion_transpose_backward": _exact(confusion_transpose_backward),
+    "npu_transpose": _exact(lambda x, perm, require_contiguous=True: x.permute(*perm)),
+    "npu_reshape": _exact(lambda x, shape, can_refresh=False: x.reshape(shape)),
+    "npu_broadcast": _exact(lambda x, size: x.expand(size)),
+    "npu_format_cast": _exact(lambda x, *_, **__: x.clone()),
+    "npu_dtype_cast": like("to", lambda x, dtype: x.to(dtype)),
+    "npu_sort_v2": Api(
+        lambda x, dim=-1, descending=False, out=None: x.sort(dim, descending).values, Kind.EXACT, gradient=Kind.RANKING
+    ),
+}
+PYTORCH: Table = {
+    **{f"NPU.{name}": row for name, row in _TORCH_NPU.items()},
+    "MindSpeed.npu_rotary_position_embedding": replace(
+        _ROTARY, path="mindspeed.ops.npu_rotary_position_embedding.npu_rotary_position_embedding"
+    ),
+}

@@ -1,0 +1,242 @@
+"""Mixtures of experts: routing, and matrix products by group."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+from torch.nn import functional
+
+from bench_functions.api import Api, Arguments, Kind, Table, Unsupported
+from bench_functions.arguments import Arg, tensors
+from bench_functions.canonical import pointed_at
+from bench_functions.constraints import all_of, indices_in_range, mapped, non_negative, rewrite, size_along, when
+from bench_functions.fusion.attention_calls import Lengths, integers
+from bench_functions.fusion.elementwise import fast_gelu, gelu
+from bench_functions.fusion.norms import rowwise
+from bench_functions.fusion.signatures import spelled
+
+
+def _unpadded(padded_mode: bool) -> None:
+    if padded_mode:
+        raise Unsupported("the devices do not implement padded_mode")
+
+
+def token_permute(
+    tokens: Tensor, indices: Tensor, num_out_tokens: int | None = None, padded_mode: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The tokens by expert, and where each (token, choice) went."""
+    _unpadded(padded_mode)
+    order = indices.flatten().argsort(stable=True)
+    return tokens[order[: num_out_tokens or None] // indices.shape[1:].numel()], order.argsort().int()
+
+
+def token_unpermute(
+    permuted_tokens: Tensor,
+    sorted_indices: Tensor,
+    probs: Tensor | None = None,
+    padded_mode: bool = False,
+    restore_shape: Any = None,
+) -> Tensor:
+    """A choice that was dropped for capacity adds nothing."""
+    _unpadded(padded_mode)
+    dropped = max(len(sorted_indices) - len(permuted_tokens), 0)
+    rows = functional.pad(permuted_tokens, (0, 0, 0, dropped))[sorted_indices.long()]
+    return rows if probs is None else (rows.unflatten(0, probs.shape) * probs[..., None]).sum(1).to(rows.dtype)
+
+
+def gating_top_k_softmax(x: Tensor, finished: Tensor | None = None, k: int = 1) -> tuple[Tensor, Tensor, Tensor]:
+    values, experts = (part[..., :k] for part in x.softmax(-1).sort(dim=-1, descending=True, stable=True))
+    if finished is not None:
+        experts = experts.masked_fill(finished[..., None], x.shape[-1])
+    rows = torch.arange(values.numel(), device=x.device).view(k, -1).T.reshape(values.shape)
+    return values, experts.int(), rows.int()
+
+
+def _chosen_probabilities(arguments: Arguments, outputs: list[Any]) -> list[Any]:
+    """Experts that tie are equally right. A finished row's index points at one more column."""
+    choices = functional.pad(arguments.get(0, "x").softmax(-1), (0, 1), value=-1.0)
+    return [outputs[0], pointed_at(choices, outputs[1], -1, arguments.get(1, "finished") is None), outputs[2]]
+
+
+def init_routing(x: Tensor, row_idx: Tensor, expert_idx: Tensor, active_num: int) -> tuple[Tensor, Tensor, Tensor]:
+    experts, order = expert_idx.flatten().sort(stable=True)
+    sources = row_idx.flatten()[order].long()
+    active = min(len(x), active_num) * expert_idx.shape[1]
+    return x[sources[:active] % len(x)], sources.argsort().int(), experts
+
+
+def finalize_routing(
+    rows: Tensor,
+    places: Tensor,
+    skip1: Tensor | int = 0,
+    skip2: Tensor | int = 0,
+    bias: Tensor | None = None,
+    scales: Tensor | None = None,
+    experts: Tensor | None = None,
+    drop_pad_mode: int = 0,
+    k: int = 1,
+) -> Tensor:
+    if drop_pad_mode not in (0, 2):
+        raise Unsupported("the reference does not cover routing that drops or pads tokens")
+    choices = k if scales is None else scales.shape[1]
+    chosen = rows[(places.view(-1, choices) if drop_pad_mode else places.view(choices, -1).T).long()]
+    if bias is not None and experts is not None:
+        chosen = chosen + bias[experts.long()]
+    return ((chosen if scales is None else chosen * scales[..., None]).sum(1) + skip1 + skip2).to(rows.dtype)
+
+
+_ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
+    0: lambda x: x,
+    1: torch.relu,
+    2: lambda x: gelu(x, "tanh"),
+    4: fast_gelu,
+    5: functional.silu,
+}
+
+
+def _groups(x: Any) -> list[Tensor]:
+    """From a list of tensors, or from one whose first axis counts the groups."""
+    listed = list(tensors(x))
+    return list(listed[0]) if len(listed) == 1 and listed[0].dim() == 3 else listed
+
+
+def grouped_matmul(
+    x: Tensor | Sequence[Tensor],
+    weight: Tensor | Sequence[Tensor],
+    bias: Tensor | Sequence[Tensor] = (),
+    group_list: Lengths | None = None,
+    split_item: int = 0,
+    group_type: int = 0,
+    group_list_type: int = 0,
+    act_type: int = 0,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    output_dtype: torch.dtype | None = None,
+) -> list[Tensor]:
+    """Groups lie along the rows of `x` or, with `group_type` 2, along the axis that is summed."""
+    left = [matrix.mT if transpose_a else matrix for matrix in tensors(x)]
+    right = [matrix.mT if transpose_b else matrix for matrix in _groups(weight)]
+    if (
+        group_list_type > 1
+        or act_type not in _ACTIVATIONS
+        or not (left[0].is_floating_point() and right[0].is_floating_point())
+    ):
+        raise Unsupported("the reference covers floating-point groups, given by their sizes or their ends")
+    sizes, rows = integers(group_list), sum(len(matrix) for matrix in left)
+    spans = [slice(*ends) for ends in pairwise([0, *(accumulate(sizes) if group_list_type else sizes)])]
+    if group_type == 2:
+        left, right = [left[0][:, span] for span in spans], [right[0][span] for span in spans]
+    elif spans and len(left) == 1:
+        left = [left[0][span] for span in spans]
+    shifts = [row for part in tensors(bias) for row in torch.atleast_2d(part)] or [0] * len(right)
+    products = [
+        _ACTIVATIONS[act_type](a @ b + shift).to(output_dtype or a.dtype)
+        for a, b, shift in zip(left, right, shifts, strict=True)
+    ]
+    if split_item < 2:
+        return products
+    if group_type == 2:
+        return [torch.stack(products)]
+    joined = torch.cat(products)
+    return [functional.pad(joined, (0, 0, 0, rows - len(joined)))]
+
+
+def grouped(describe: Callable[..., dict[str, Any]], single: bool = False, **facts: Any) -> Api:
+    """A row for a spelling of `grouped_matmul`; `describe` names its arguments."""
+
+    def reference(*args: Any, **kwargs: Any) -> Any:
+        products = grouped_matmul(**describe(*args, **kwargs))
+        return products[0] if single else products
+
+    def constrain(arguments: Arguments, generator: Generator) -> None:
+        named = describe(*arguments.args, **arguments.kwargs)
+        if isinstance(groups := named.get("group_list"), Tensor) and groups.numel():
+            along_sum = (named.get("group_type") == 2) != named.get("transpose_a", False)
+            total = sum(matrix.shape[along_sum] for matrix in tensors(named["x"]))
+            sizes = torch.randint(len(groups), (total,), generator=generator).bincount(minlength=len(groups))
+            groups.copy_(sizes if named.get("group_list_type") else sizes.cumsum(0))
+
+    def canonical(arguments: Arguments, outputs: list[Any]) -> list[Any]:
+        """Rows after the last group are not written."""
+        named = describe(*arguments.args, **arguments.kwargs)
+        sizes = integers(named.get("group_list"))
+        if not sizes or named.get("group_type") == 2 or named.get("split_item", 0) < 2:
+            return outputs
+        return [outputs[0][: sum(sizes) if named.get("group_list_type") else sizes[-1]]]
+
+    return Api(reference, Kind.SUMMING, constrain=constrain, canonical=canonical, composite=True, **facts)
+
+
+def _shuffled(index: Tensor, _: Arguments, generator: Generator) -> Tensor:
+    return torch.randperm(index.numel(), generator=generator).view(index.shape)
+
+
+_QUANTISED = "scale! offset! antiquant_scale! antiquant_offset!"
+_ACTIVATED = "group_list activation_input! activation_quant_scale! activation_quant_offset! split_item group_type"
+_MINDSPEED_GMM = "x weight gemm_fusion: original_weight:"
+GROUPED_MATMUL = grouped(
+    spelled(dict, f"x weight bias {_QUANTISED} group_list split_item group_type transpose_a transpose_b")
+)
+_PERMUTE = Api(token_permute, Kind.EXACT, Kind.SUMMING, constrain=non_negative(Arg(1, "indices")), composite=True)
+_UNPERMUTE = Api(token_unpermute, Kind.SUMMING, constrain=rewrite(Arg(1, "sorted_indices"), _shuffled), composite=True)
+
+MINDSPORE: Table = {
+    "Functional.moe_token_permute": _PERMUTE,
+    "Functional.moe_token_unpermute": _UNPERMUTE,
+    "Functional.grouped_matmul": GROUPED_MATMUL,
+    "Functional.grouped_matmul_v4": grouped(
+        spelled(dict, f"x weight bias {_QUANTISED} pre_token_scale! {_ACTIVATED} group_list_type act_type output_dtype")
+    ),
+}
+PYTORCH: Table = {
+    "NPU.npu_moe_token_permute": _PERMUTE,
+    "NPU.npu_moe_token_unpermute": _UNPERMUTE,
+    "NPU.npu_moe_gating_top_k_softmax": rowwise(gating_top_k_softmax, canonical=_chosen_probabilities),
+    "NPU.npu_moe_init_routing": Api(
+        init_routing,
+        Kind.EXACT,
+        constrain=all_of(
+            mapped(Arg(1, "row_idx"), lambda index: torch.arange(index.numel()).view(index.shape[::-1]).T),
+            non_negative(Arg(2, "expert_idx")),
+        ),
+    ),
+    "NPU.npu_moe_compute_expert_tokens": Api(
+        lambda sorted_expert_for_source_row, num_expert: (
+            sorted_expert_for_source_row.bincount(minlength=num_expert)[:num_expert].cumsum(0).int()
+        ),
+        Kind.EXACT,
+        constrain=mapped(Arg(0, "sorted_expert_for_source_row"), lambda experts: experts.abs().sort().values),
+    ),
+    "NPU.npu_moe_finalize_routing": Api(
+        spelled(
+            finalize_routing,
+            "expanded_permuted_rows:rows skip1 skip2 bias scales expanded_src_to_dst_row:places "
+            "export_for_source_row:experts drop_pad_mode k",
+        ),
+        Kind.SUMMING,
+        constrain=all_of(
+            rewrite(Arg(5, "expanded_src_to_dst_row"), _shuffled),
+            when(
+                lambda given: given.get(3, "bias") is not None,
+                indices_in_range(Arg(6, "export_for_source_row"), size_along(0, Arg(3, "bias"))),
+            ),
+        ),
+        composite=True,
+    ),
+    "NPU.npu_grouped_matmul": grouped(
+        spelled(dict, f"x weight {_QUANTISED} per_token_scale! {_ACTIVATED} tuning_config:")
+    ),
+    **{
+        f"MindSpeed.{name}": grouped(
+            spelled(dict, _MINDSPEED_GMM, split_item=3, group_list_type=sizes), True, path=f"mindspeed.ops.gmm.{name}"
+        )
+        for sizes, name in enumerate(("npu_gmm", "npu_gmm_v2"))
+    },
+    **{
+        f"MindSpeed.{name}": replace(row, path=f"mindspeed.ops.{name}.{name}")
+        for name, row in (("npu_moe_token_permute", _PERMUTE), ("npu_moe_token_unpermute", _UNPERMUTE))
+    },
+}

@@ -1,0 +1,139 @@
+"""Fused normalisations. Row statistics are float32 beside half-precision data, as the kernels return them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bench_functions.api import Api, Arguments, Kind, Reading, Recorded, Table
+from bench_functions.arguments import Arg
+from bench_functions.canonical import only
+from bench_functions.constraints import rewrite
+from bench_functions.fusion.signatures import spelled
+from bench_functions.mindspore_ops.rows import at_least_single as wide
+
+
+def _trailing(gamma: Tensor) -> tuple[int, ...]:
+    """The axes that a weight covers. Leading axes of size 1 do not count."""
+    leading = next((axis for axis, size in enumerate(gamma.shape) if size > 1), gamma.dim() - 1)
+    return tuple(range(leading - gamma.dim(), 0))
+
+
+def rms_norm(x: Tensor, gamma: Tensor, epsilon: float = 1e-6, offset: float = 0.0) -> tuple[Tensor, Tensor]:
+    factor = (wide(x).square().mean(_trailing(gamma), keepdim=True) + epsilon).rsqrt()
+    return (x * factor * (wide(gamma) + offset)).to(x.dtype), factor.detach()
+
+
+def rms_norm_backward(dy: Tensor, x: Tensor, gamma: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
+    unit, weighted = x * rstd, wide(dy) * gamma
+    dx = rstd * (weighted - unit * (weighted * unit).mean(_trailing(gamma), keepdim=True))
+    return dx.to(x.dtype), (dy * unit).sum_to_size(gamma.shape)
+
+
+def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
+    """With the mean and the reciprocal of the deviation."""
+    variance, mean = torch.var_mean(wide(x), _trailing(gamma), correction=0, keepdim=True)
+    factor = (variance + epsilon).rsqrt()
+    return ((x - mean) * factor * gamma + beta).to(x.dtype), mean.detach(), factor.detach()
+
+
+def _sum(x1: Tensor, x2: Tensor, stored_as: torch.dtype | None) -> Tensor:
+    total = wide(x1) + x2
+    return total if stored_as is None else total + (total.to(stored_as) - total).detach()
+
+
+def add_rms_norm(
+    x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-6, *, stored_as: torch.dtype | None = None
+) -> tuple[Tensor, ...]:
+    total = _sum(x1, x2, stored_as)
+    y, factor = rms_norm(total, gamma, epsilon)
+    return y.to(x1.dtype), factor, total.to(x1.dtype)
+
+
+def add_layer_norm(
+    x1: Tensor,
+    x2: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    epsilon: float = 1e-5,
+    additional_output: bool = False,
+    *,
+    stored_as: torch.dtype | None = None,
+) -> tuple[Tensor, ...]:
+    total, dtype = _sum(x1, x2, stored_as), torch.promote_types(x1.dtype, x2.dtype)
+    y, mean, factor = layer_norm(total, gamma, beta, epsilon)
+    return y.to(dtype), mean, factor, total.to(dtype)
+
+
+def deep_norm(
+    x: Tensor, gx: Tensor, beta: Tensor, gamma: Tensor, alpha: float = 0.3, epsilon: float = 1e-6
+) -> tuple[Tensor, ...]:
+    y, mean, factor = layer_norm(wide(x) * alpha + gx, gamma, beta, epsilon)
+    return mean, factor, y.to(x.dtype)
+
+
+def group_norm_swish(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    swish_scale: float = 1.0,
+) -> tuple[Tensor, ...]:
+    x = wide(input)
+    variance, mean = torch.var_mean(x.detach().reshape(len(x), num_groups, -1), -1, correction=0)
+    y = functional.group_norm(x, num_groups, *(p if p is None else p.to(x.dtype) for p in (weight, bias)), eps)
+    dtype = input.dtype if weight is None or bias is None else weight.dtype
+    return (y * (swish_scale * y).sigmoid()).to(input.dtype), mean.to(dtype), (variance + eps).rsqrt().to(dtype)
+
+
+def rowwise(reference: Callable[..., Any], **facts: Any) -> Api:
+    return Api(reference, Kind.ROWWISE, composite=True, **facts)
+
+
+def _adding(reference: Callable[..., Any], **facts: Any) -> Api:
+    """A kernel may round the sum before it normalises, which shows in the float32 statistics."""
+    row = rowwise(reference, **facts)
+
+    def restore(arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
+        dtype = arguments.get(0, "x1").dtype
+        rounding = replace(row, reference=partial(reference, stored_as=dtype))
+        other = Reading(arguments, "the sum is rounded before it is normalised", api=rounding)
+        return [Reading(arguments), *[other] * (dtype.itemsize < 4)]
+
+    return replace(row, restore=restore)
+
+
+def _sum_where_asked(arguments: Arguments, outputs: list[Any]) -> list[Any]:
+    return outputs if arguments.get(5, "additional_output") else only(0, 1, 2)(arguments, outputs)
+
+
+RMS_NORM = rowwise(rms_norm)
+_ADD_RMS_NORM = _adding(add_rms_norm)
+_ADD_LAYER_NORM = _adding(add_layer_norm, canonical=_sum_where_asked)
+
+MINDSPORE: Table = {
+    "Functional.rms_norm": RMS_NORM,
+    "Functional.add_rms_norm": _ADD_RMS_NORM,
+    "Functional.add_layer_norm": _ADD_LAYER_NORM,
+}
+PYTORCH: Table = {
+    "NPU.npu_rms_norm": rowwise(spelled(rms_norm, "self:x gamma epsilon input:x")),
+    "NPU.npu_gemma_rms_norm": rowwise(spelled(rms_norm, "self:x gamma epsilon input:x", offset=1.0)),
+    "NPU.npu_rms_norm_backward": Api(
+        spelled(rms_norm_backward, "dy self:x gamma rstd"),
+        Kind.SUMMING,
+        composite=True,
+        constrain=rewrite(Arg(3, "rstd"), lambda x, given, _: rms_norm(*given.args[1:3])[1].reshape(x.shape)),
+    ),
+    "NPU.npu_add_rms_norm": _ADD_RMS_NORM,
+    "NPU.npu_add_layer_norm": _ADD_LAYER_NORM,
+    "NPU.npu_deep_norm": rowwise(deep_norm),
+    "NPU.npu_layer_norm_eval": rowwise(functional.layer_norm),
+    "NPU.npu_group_norm_silu": rowwise(spelled(group_norm_swish, "input weight bias group:num_groups eps")),
+    "NPU.npu_group_norm_swish": rowwise(spelled(group_norm_swish, "input num_groups weight bias eps swish_scale")),
+}
