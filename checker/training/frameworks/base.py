@@ -55,6 +55,14 @@ class Framework(ABC):
     def rank(self) -> int | None:
         """None without a process group."""
 
+    @abstractmethod
+    def world_size(self) -> int:
+        """Only with a process group."""
+
+    def outside_graphs(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The function as one that a compiler calls rather than traces."""
+        return function
+
     def named_modules(self, model: Any) -> Iterator[tuple[str, Any]]:
         """The model itself comes first, named ""."""
         return model.named_modules()

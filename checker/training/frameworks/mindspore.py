@@ -13,7 +13,7 @@ from typing import Any
 import mindspore as ms
 import numpy as np
 from mindspore import mint, ops
-from mindspore.communication import GlobalComm, get_rank
+from mindspore.communication import GlobalComm, get_group_size, get_rank
 
 from checker.dump.dtypes import parse_dtype
 from checker.training.frameworks.base import Framework, Handle
@@ -41,6 +41,9 @@ class MindSpore(Framework):
 
     def rank(self) -> int | None:
         return get_rank() if GlobalComm.INITED else None
+
+    def world_size(self) -> int:
+        return get_group_size()
 
     def named_modules(self, model: Any) -> Iterator[tuple[str, Any]]:
         return model.cells_and_names()

@@ -1,6 +1,7 @@
 """PyTorch, on any device."""
 
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -30,13 +31,20 @@ class PyTorch(Framework):
         distributed = torch.distributed
         return distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else None
 
+    def world_size(self) -> int:
+        return torch.distributed.get_world_size()
+
+    def outside_graphs(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compiler.disable(function)
+
     def no_grad(self) -> AbstractContextManager:
         return torch.no_grad()
 
     def to_numpy(self, tensor: torch.Tensor) -> np.ndarray:
         tensor = local(tensor)
         narrow = tensor.is_floating_point() and tensor.itemsize < 4 and tensor.dtype != torch.float16
-        return (tensor.float() if narrow else tensor).numpy(force=True)
+        # A copy, since torch never again resizes memory that NumPy has seen, as FSDP needs it to.
+        return tensor.detach().to("cpu", torch.float32 if narrow else tensor.dtype, copy=True).numpy(force=True)
 
     def summarise(self, tensor: torch.Tensor, zeros_below: float | None = None) -> Pending:
         tensor = local(tensor)
@@ -57,13 +65,14 @@ class PyTorch(Framework):
         return self._on_host(flat, zeros_below) if flat.is_cpu else self._on_device(flat, zeros_below)
 
     def _on_host(self, flat: torch.Tensor, zeros_below: float | None) -> Statistics:
-        low, high = (extreme.item() for extreme in torch.aminmax(flat))
+        extremes = torch.aminmax(flat)
+        low, high = extremes[0].item(), extremes[1].item()
         if not flat.is_floating_point():
             return Statistics(flat.numel(), low, high)
         squares = torch.dot(flat, flat).item()
         # Rare, so it may be slow: NaN or infinity, or squares that leave the range of float32.
         if not 1e-25 < squares < math.inf and not low == high == 0:
-            return of_array(flat.numpy(force=True), zeros_below)
+            return of_array(self.to_numpy(flat), zeros_below)
         found = Statistics(flat.numel(), low, high, flat.sum().item() / flat.numel(), math.sqrt(squares))
         if zeros_below is not None:
             found.zeros = int(torch.count_nonzero(flat.abs() <= zeros_below))
@@ -86,6 +95,8 @@ class PyTorch(Framework):
         return OnDevice(flat.numel(), torch.stack([value.to(wide) for value in values]))
 
     def concatenate(self, vectors: list[Any]) -> Any:
+        device = vectors[0].device
+        torch.get_device_module(device).synchronize(device)  # they may come from other streams
         return torch.cat(vectors)
 
 
@@ -102,7 +113,6 @@ def has_values(tensor: torch.Tensor) -> bool:
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
         and torch._C._has_storage(tensor)
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        and not torch.nn.parameter.is_lazy(tensor)
         and (tensor.untyped_storage().nbytes() > 0 or not tensor.numel())
     )
 
