@@ -20,7 +20,7 @@ MAX_WAIT_SECONDS = 600
 # Result pages show text from a dump. They get an origin of their own, which cannot reach the service or anything else.
 _RESULT_POLICY = (
     "sandbox allow-scripts allow-downloads; default-src 'none'; "
-    "script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"
+    "script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src 'self' data:"
 )
 _SHOWN = {".html": "text/html", ".svg": "image/svg+xml", ".json": "application/json", ".py": "text/plain"}
 _BINARY = {"type": "string", "format": "binary"}

@@ -28,7 +28,7 @@ SHUTDOWN_SECONDS = 5  # for uploads and downloads under way
 def serve(settings: Settings) -> None:
     """Returns after SIGTERM or Ctrl-C."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    log.setLevel(logging.INFO)
+    log.setLevel(settings.log_level)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         suppress(KeyboardInterrupt),

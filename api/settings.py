@@ -1,6 +1,7 @@
 """What the operator chooses. Each field is also read from the environment, as APICHECK_<NAME>."""
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import ByteSize, DirectoryPath, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
@@ -27,6 +28,7 @@ class Settings(BaseSettings):
     max_running: int = Field(4, ge=1, le=64)
     trial_seconds: float = Field(30, gt=0)
     retention_days: float | None = Field(None, gt=0, le=36500)
+    log_level: Literal["INFO", "WARNING", "ERROR"] = "INFO"
 
 
 def load_settings(**given: object) -> Settings:

@@ -1,0 +1,117 @@
+"""Servers of their own, which get killed or run out of disk. MindSpore is absent from them."""
+
+import os
+import sqlite3
+import subprocess
+from contextlib import closing, suppress
+from pathlib import Path
+
+import pytest
+
+from api.store import Store
+from checker.errors import OutputError
+from tests.service.servers import APICHECK, gone, negations, serving, until, without_mindspore
+
+CALLS = 1500
+
+
+def test_a_job_outlives_every_kind_of_death_with_each_row_once(tmp_path):
+    data, environment = tmp_path / "data", without_mindspore(tmp_path)
+    environment |= {"APICHECK_MAX_RUNNING": "1", "APICHECK_TRIAL_SECONDS": "0.3"}
+    dump = negations(tmp_path / "long", CALLS)
+    with serving(data, **environment) as server:
+        job_id = server.send_dump(dump, merge=False)
+        server.progressed(job_id, 50)
+        server.workers()[0].kill()
+        server.progressed(job_id, server.job(job_id)["progress"]["done"] + 50)
+        for process in server.job_processes():
+            process.kill()
+        server.progressed(job_id, server.job(job_id)["progress"]["done"] + 50)
+        waiting = server.send_dump(dump, merge=False)
+        until(lambda: server.job(waiting)["state"] == "queued")  # its trial is over
+        last = server.send_dump(negations(tmp_path / "short", 2))
+        family, done = server.family(), server.job(job_id)["progress"]["done"]
+        server.process.kill()
+    until(lambda: gone(family))
+    assert done < CALLS
+
+    with serving(data, **environment) as server:
+        assert server.post(f"/jobs/{waiting}/cancel").json()["state"] == "cancelled"
+        assert until(lambda: server.job(job_id)["progress"]["done"]) >= done
+        family = server.family()
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+        assert gone(family)
+
+    with serving(data, **environment) as server:
+        assert [row[:2] for row in server.rows(job_id)] == [[f"Torch.neg.{n}", "pass"] for n in range(CALLS)]
+        assert len(server.rows(last)) == 2
+        assert server.job(waiting)["state"] == "cancelled"
+        failed = server.ended(server.send_dump(negations(tmp_path / "ms", 1, "mindspore")))
+        assert "needs the package mindspore" in failed["error"]
+
+    # Killed between writing its results and recording that; beside it an old job, and an upload that broke off.
+    with closing(sqlite3.connect(data / "jobs.sqlite")) as database, database:
+        unfinished = "json_set(document, '$.state', 'queued', '$.finished', NULL, '$.result', NULL)"
+        database.execute(f"UPDATE jobs SET finished = NULL, document = {unfinished} WHERE id = ?", [last])
+        database.execute("UPDATE jobs SET finished = 0 WHERE id = ?", [job_id])
+    with closing(Store(data)) as store:
+        broken = store.begin("broken")
+    with serving(data, "--retention-days", "30", **environment) as server:
+        assert len(server.rows(last)) == 2
+        until(lambda: server.get(f"/jobs/{job_id}").status_code == 404)
+        assert server.job(waiting)["state"] == "cancelled"
+    assert not broken.exists()
+    assert not (data / "jobs" / job_id).exists()
+
+
+def test_a_full_disk_fails_one_job_and_harms_no_other(tmp_path):
+    data = tmp_path / "data"
+    data.mkdir()
+    on_small_disk = ["unshare", "-rm", "sh", "-c", f'mount -t tmpfs -o size=4m tmpfs {data} && exec "$@"', "sh"]
+    if subprocess.run([*on_small_disk, "true"]).returncode:
+        pytest.skip("cannot mount a small disk")
+    small, long = negations(tmp_path / "small", 2), negations(tmp_path / "long", CALLS)
+    with serving(data, prefix=on_small_disk, **without_mindspore(tmp_path)) as server:
+        earlier = server.send_dump(small)
+        rows = server.rows(earlier)
+        assert server.post("/jobs", content=b" " * 5 * 2**20).status_code == 507
+
+        victim = server.send_dump(long, merge=False)
+        server.progressed(victim, 1)
+        filler = Path(f"/proc/{server.process.pid}/root{data}/filler")
+        with suppress(OSError):
+            filler.write_bytes(bytes(4 * 2**20))
+        job = server.ended(victim)
+        assert (job["state"], "No space left on device" in job["error"]) == ("failed", True)
+        with suppress(OSError), filler.open("ab") as file:
+            file.write(bytes(4 * 2**20))
+        assert server.post("/jobs", content=small.read_bytes()).status_code == 507
+        assert server.rows(earlier) == rows
+        assert server.delete(f"/jobs/{victim}").status_code == 204
+
+        filler.unlink()
+        assert server.rows(server.send_dump(small)) == rows
+        assert len(server.get("/jobs").json()) == 2
+
+
+def test_a_store_of_a_newer_version_is_refused(tmp_path):
+    Store(tmp_path).close()
+    with closing(sqlite3.connect(tmp_path / "jobs.sqlite")) as database:
+        database.execute("PRAGMA user_version = 2")
+    with pytest.raises(OutputError, match="format 2"):
+        Store(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        (lambda server, home: ["--data-dir", home / "data"], "another server is using"),
+        (lambda server, home: ["--port", str(server.base_url.port)], "in use"),
+        (lambda server, home: ["--dump-root", home / "absent"], "dump_root"),
+    ],
+)
+def test_a_server_that_cannot_start_says_why(server, home, tmp_path, options, named):
+    command = [*APICHECK, "serve", "--port", "0", "--data-dir", tmp_path, *options(server, home)]
+    ended = subprocess.run(command, env=os.environ, capture_output=True, text=True, timeout=60)
+    assert (ended.returncode, named in ended.stderr) == (2, True), ended.stderr
