@@ -55,7 +55,7 @@ def symptom(verdict: Verdict) -> str:
     if score and score.metrics:
         return score.cause.partition(":")[0]
     complaint = re.sub(r"^with [^,]*, |output \d+: ", "", verdict.message)
-    return " ".join(re.findall("[A-Za-z]+", complaint)[: 2 if score else 4])
+    return " ".join(re.findall("[A-Za-z]+", complaint.partition(":")[0])[: 2 if score else 5])
 
 
 def _likeness(task: Task, result: CaseResult) -> tuple[object, ...]:

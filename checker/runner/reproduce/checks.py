@@ -80,10 +80,10 @@ def _check(
 def _limits(expected: Expectation, dtype: torch.dtype) -> torch.Tensor:
     """Each element's limit, from the share of it that a known error uses."""
     bench = widened(expected.bench)
-    size = min(peak(bench) or 1.0, precision_of(dtype).largest)
+    size = min(64 * max(map(peak, (bench, *expected.operands))) or 1.0, precision_of(dtype).largest)
     wrong = torch.where(bench.real > 0, -size, torch.tensor(size, dtype=torch.float64)).to(dtype)
     share = assess(wrong, expected, keep_shares=True).share
-    limits = torch.zeros(bench.shape) if share is None else finite_magnitude((widened(wrong) - bench) / share)
+    limits = torch.full(bench.shape, size) if share is None else finite_magnitude((widened(wrong) - bench) / share)
     if expected.control is not None and (expected.steps or expected.kind in (Kind.EXACT, Kind.RANKING)):
         limits = limits + finite_magnitude(widened(expected.control) - bench)  # either is right
     return limits

@@ -91,7 +91,9 @@ def _synthesised(case: Case, request: Request) -> Iterator[Trial]:
         return replace(value, data_name=None) if isinstance(value, TensorSpec) else value
 
     args, kwargs, grad_outputs = map_leaves(without_values, (case.call.args, case.call.kwargs, case.call.grad_outputs))
-    case = replace(case, call=replace(case.call, args=args, kwargs=kwargs, grad_outputs=grad_outputs), replay=True)
+    case = replace(
+        case, call=replace(case.call, args=args, kwargs=kwargs, grad_outputs=grad_outputs), replay=True, all_real=False
+    )
     for seed in range(case.seed, case.seed + _SEEDS):
         yield (trial := _trial(replace(case, seed=seed), request))
     tensors = tensors_of(trial.arguments)

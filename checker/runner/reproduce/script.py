@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from checker.runner.reproduce import Request, symptom, worst_score
 from checker.runner.reproduce.calls import named, tested_lines, torch_lines
 from checker.runner.reproduce.checks import checks
 from checker.runner.reproduce.search import Sighting
-from checker.runner.reproduce.source import Drawings, literal, tensor_source, traced
+from checker.runner.reproduce.source import Drawings, literal, sample_source, tensor_source, traced
 from checker.runner.session import DEFAULT_TIMEOUT, FIRST_CALL_ALLOWANCE, Session
 from checker.scoring.blocks import peak, widened
 from checker.scoring.precision import is_inexact
@@ -83,7 +84,11 @@ def _add_reference(script: Script, seen: Sighting) -> None:
         pairs = [*zip(outputs, exact.outputs, strict=True), *((gradients[at], g) for at, g in results[1].items())]
         if seen.trial.is_random or api.kind is Kind.SHAPE_ONLY or all(_agree(*pair) for pair in pairs):
             return
-    script.reference, script.expected = [], literal(results, tensor_source)
+    forms = zip_longest(seen.forms(exact.outputs), seen.forms(seen.outputs) if seen.outputs else ())
+    sources = ", ".join(sample_source(*pair) for pair in forms)
+    tested = _by_place(seen.gradients)
+    gradient_sources = ", ".join(f"{at}: {sample_source(g, tested.get(at))}" for at, g in results[1].items())
+    script.reference, script.expected = [], f"[{sources}], {{{gradient_sources}}}"
 
 
 def _agree(left: Any, right: Any) -> bool:

@@ -46,6 +46,9 @@ class Sighting(Judge):
         self.judged_gradients = [at for at in self.bench.wanted if known is None or at in known]
         return self.verdicts.setdefault("backward", super().backward(outputs, gradients, known))
 
+    def forms(self, outputs: list[Any]) -> list[Any]:
+        return self._canonical(outputs)
+
     def output_looks(self) -> Iterator[tuple[int, Iterator[Expectation]]]:
         """Of each output that is a tensor or a number."""
         kind = Kind.POINTWISE if self.api.kind is Kind.RANDOM else self.api.kind

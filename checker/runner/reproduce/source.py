@@ -2,6 +2,7 @@
 
 import base64
 import keyword
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode, resolve_name
 
 from checker.devices.base import flatten
 from checker.runner.probes import identical
+from checker.scoring.blocks import widened
 
 MOST_LISTED = 1024  # elements that are written out as numbers
 MOST_PACKED = 4 << 20  # bytes of one compressed tensor
@@ -116,6 +118,18 @@ def tensor_source(tensor: torch.Tensor, drawing: str | None = None) -> str:
     else:
         raise Unwritable("its tensors are too large for a script")
     return source if tensor.is_contiguous() else f"laid_out({tensor.stride()}, {source})"
+
+
+def sample_source(right: Any, tested: Any) -> str:
+    """Expected values. Of a large tensor: those where `tested` is furthest off, and some from all over."""
+    if not isinstance(right, torch.Tensor) or right.numel() <= MOST_LISTED:
+        return literal(right, tensor_source)
+    flat = right.reshape(-1)
+    places = _picks(len(flat), MOST_LISTED // 2, 0)
+    if isinstance(tested, torch.Tensor) and tested.shape == right.shape:
+        error = (widened(tested).reshape(-1) - widened(flat)).abs().nan_to_num(math.inf)
+        places = torch.cat([places, error.topk(MOST_LISTED // 8).indices])
+    return f"sampled({tuple(right.shape)}, {places.tolist()}, {tensor_source(flat[places])})"
 
 
 def _name_of(function: Any) -> str:
