@@ -123,7 +123,7 @@ def _phase(values: Tensor) -> Tensor:
     return torch.where(values == 0, 1, values.sgn())
 
 
-def _column_phases(vectors: Tensor) -> Tensor:
+def column_phases(vectors: Tensor) -> Tensor:
     """Of each column's sum under fixed, uneven weights: unlike its largest element, that does not jump at a tie."""
     weights = torch.arange(1, vectors.shape[-2] + 1, device=vectors.device).sqrt().unsqueeze(-1)
     return _phase((vectors * weights).sum(-2, keepdim=True)).to(vectors.dtype)
@@ -165,4 +165,4 @@ def eigenpairs(_: Arguments, outputs: list[Any]) -> list[Any]:
     values, *vectors = outputs
     order = (values.real + values.imag / torch.pi).argsort(dim=-1)  # a slanted axis keeps conjugates apart
     vectors = [matrix.take_along_dim(order.unsqueeze(-2), -1) for matrix in vectors]
-    return [values.gather(-1, order), *(matrix * _column_phases(matrix).conj() for matrix in vectors)]
+    return [values.gather(-1, order), *(matrix * column_phases(matrix).conj() for matrix in vectors)]

@@ -147,7 +147,7 @@ def mask_fits_source(mask: Arg, source: Arg, destination: Arg = INPUT) -> Constr
     """`masked_scatter` needs a source element for every true element of the broadcast mask."""
 
     def change(tensor: Tensor, arguments: Arguments, generator: Generator) -> Tensor:
-        repeats = max(torch.broadcast_shapes(destination(arguments).shape, tensor.shape).numel() // tensor.numel(), 1)
+        repeats = max(torch.broadcast_tensors(destination(arguments), tensor)[0].numel() // tensor.numel(), 1)
         room = source(arguments).numel() // repeats
         return tensor if tensor.count_nonzero() <= room else with_count(tensor, room, generator)
 

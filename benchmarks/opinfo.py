@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import count
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from bench_functions.arguments import tensors
 from bench_functions.catalogue import lookup
 
 Sample = tuple[str, Arguments]  # a dumped name such as Torch.add, and its arguments
+_LARGEST = 20_000
 _MINDSPORE_DTYPES = {"bfloat16": "BFloat16", "uint8": "UInt8"}
 
 
@@ -30,10 +32,10 @@ def _variants(op: Any) -> Iterator[tuple[str, Callable[..., Any]]]:
     space, _, name = op.name.rpartition(".")
     if name.startswith("__"):
         yield f"Tensor.{name}", getattr(torch.Tensor, name)
-    elif space == "nn.functional":
-        yield f"Functional.{name}", op.op
+    elif space == "nn.functional" and hasattr(torch.nn.functional, name):
+        yield f"Functional.{name}", getattr(torch.nn.functional, name)
     elif space in ("linalg", "fft", "special"):
-        yield f"Torch.{name}", op.op  # the dumper drops the namespace
+        yield f"Torch.{name}", attrgetter(op.name)(torch)  # the dumper drops the namespace
     elif not space:
         for prefix, owner, suffix in (
             ("Torch", torch, ""),
@@ -48,7 +50,7 @@ def _dumpable(value: Any) -> bool:
     if isinstance(value, (tuple, list)):
         return all(map(_dumpable, value))
     if isinstance(value, torch.Tensor):
-        return value.layout == torch.strided and not value.is_nested
+        return value.layout == torch.strided and not value.is_nested and value.numel() <= _LARGEST
     return value is None or isinstance(value, (bool, int, float, str, slice, type(...), torch.dtype, torch.device))
 
 
@@ -64,6 +66,8 @@ def torch_samples(dtype: torch.dtype, per_api: int, wanted: Callable[[str], Any]
         torch.manual_seed(0)
         samples = [Arguments([sample.input, *sample.args], sample.kwargs) for sample in op.sample_inputs("cpu", dtype)]
         samples = [sample for sample in samples if _dumpable([sample.args, list(sample.kwargs.values())])]
+        if op.name.startswith("nn.functional.embedding"):  # OpInfo puts the table first
+            samples = [Arguments([*sample.args[1::-1], *sample.args[2:]], sample.kwargs) for sample in samples]
         for offset, (name, function) in enumerate(variants):
             step = max(len(samples) // per_api, 1)
             for sample in samples[::-1][offset % step :: step][:per_api]:

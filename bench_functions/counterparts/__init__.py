@@ -152,6 +152,7 @@ _FUNCTIONS: dict[str, Callable[..., Counterpart]] = {
     "new_full": lambda input, size, fill_value, dtype=None: _call(
         "Mint.full", size, fill_value, dtype=dtype or input.dtype
     ),
+    "nansum": lambda input, dim=None, keepdim=False, dtype=None: _call("Mint.nansum", input, dim, keepdim, dtype=dtype),
     "norm": _norm,
     "qr": lambda input, some=True, mode=None: _call(
         "Mint.linalg.qr", input, mode or {True: "reduced", False: "complete"}.get(some, some)

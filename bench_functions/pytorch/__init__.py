@@ -9,7 +9,7 @@ from torch.nn import functional
 from bench_functions import constraints
 from bench_functions.api import Api, Kind, Table
 from bench_functions.arguments import INPUT
-from bench_functions.pytorch import core, indexing, layers, linalg, namesakes, nn
+from bench_functions.pytorch import batched, core, indexing, layers, linalg, namesakes, nn
 from bench_functions.pytorch.rows import derive
 
 FACTS = core.FACTS | indexing.FACTS | linalg.FACTS
@@ -46,7 +46,9 @@ def _bound(namespace: Any, facts: Table) -> Table:
 def _operators() -> Table:
     facts = {f"__{name}__": FACTS["item"] for name in ("bool", "float", "index", "int", "len", "nonzero")}
     for operator, name in OPERATORS.items():
-        row = facts[f"__{operator}__"] = derive(FACTS[name], restore=None)
+        row = facts[f"__{operator}__"] = derive(
+            FACTS[name], restore=None if name == "matmul" else batched.align_operands
+        )
         facts[f"__i{operator}__"] = derive(row, mutates=True)
         facts[f"__r{operator}__"] = derive(row, constrain=constraints.nonzero_divisor(INPUT) if row.steps else None)
     return facts
@@ -63,11 +65,14 @@ def _foreach() -> Table:
 
 def _functions() -> Table:
     table = _bound(torch, NN_FACTS | FACTS | _foreach()) | layers.FACTS
+    table["svd"] = linalg.with_fixed_signs(table["svd"])
     for space, facts in (("linalg", linalg.LINALG), ("fft", linalg.FFT), ("special", linalg.SPECIAL)):
         for name, row in facts.items():
-            table[f"{space}.{name}"] = row = derive(row, path=f"torch.{space}.{name}")
-            if name not in table:
-                table[name] = row
+            row = derive(row, path=f"torch.{space}.{name}")
+            if name in ("eig", "eigh", "svd"):
+                row = linalg.with_fixed_signs(row, transposed=name == "svd")
+            table[f"{space}.{name}"] = row
+            table.setdefault(name, row)
     for name in namesakes.NAMES:
         table[name] = derive(
             table[name], restore=partial(namesakes.readings, name, table[name], table[f"linalg.{name}"])

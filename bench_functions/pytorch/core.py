@@ -32,9 +32,9 @@ _ELEMENTARY = """abs absolute acos acosh add angle arccos arccosh arcsin arcsinh
     igammac ldexp lgamma log log10 log1p log2 logit mul multiply polar polygamma pow rad2deg reciprocal rsqrt rsub
     sgn sigmoid sin sinc sinh sqrt square sub subtract tan tanh true_divide xlogy"""
 _PRODUCTS = """addbmm addmm addmv addr baddbmm bmm chain_matmul dsmm einsum inner matmul mm mv spmm tensordot"""
-_SUMS = """corrcoef cov cross cumsum cumulative_trapezoid diff dist dot gradient frobenius_norm logcumsumexp logsumexp mean
-    nanmean nansum norm norm_except_dim nuclear_norm std std_mean sum sum_to_size trace trapezoid trapz var var_mean
-    vdot cdist"""
+_SUMS = "cumsum dot mean nanmean nansum sum sum_to_size trace vdot"
+_CHAINS = """cdist corrcoef cov cross cumprod cumulative_trapezoid diff dist frobenius_norm gradient istft logcumsumexp
+    logsumexp norm norm_except_dim nuclear_norm prod std std_mean stft trapezoid trapz var var_mean"""
 
 _STABLE = Arg(None, "stable")
 _REPEATS = Arg(1, "repeats")
@@ -74,7 +74,9 @@ FACTS: Table = {
     **rows.exact("copy_ fill_diagonal_ zero_", mutates=True),
     **rows.exact("fill nonzero_static"),
     **rows.exact("as_strided as_strided_scatter", gradient=Kind.SUMMING),
-    **rows.exact("tensor_split", constrain=constraints.ascending(Arg(1, "tensor_indices_or_sections"))),
+    **rows.exact(
+        "tensor_split", constrain=constraints.ascending(Arg(1, "tensor_indices_or_sections")), data_shaped=True
+    ),
     **rows.exact("argwhere masked_select nonzero unique_consecutive", data_shaped=True),
     **rows.exact("unique", data_shaped=True, canonical=canonical.unique_values(Arg(1, "sorted", default=True))),
     **switched(
@@ -95,15 +97,17 @@ FACTS: Table = {
         Arg(None, "rounding_mode"),
         steps=True,
     ),
-    **rows.pointwise("softmax", gradient=Kind.ROWWISE, composite=True),
+    **rows.pointwise("softmax", gradient=Kind.ROWWISE),
     # These add terms of either sign, so the error follows the terms and not the result.
     **rows.rowwise("addcdiv addcmul lerp logaddexp logaddexp2 mvlgamma"),
-    **rows.rowwise("arange bartlett_window blackman_window hamming_window hann_window kaiser_window linspace range"),
+    **rows.normalising(
+        "arange bartlett_window blackman_window hamming_window hann_window kaiser_window linspace range"
+    ),
     **rows.rowwise("log_softmax renorm _softmax_backward_data"),
-    **rows.summing(_PRODUCTS, autocast=True),
-    **rows.summing(_SUMS),
-    **rows.summing("cumprod prod istft stft"),
-    **rows.summing("bincount", constrain=constraints.non_negative(), data_shaped=True),
+    **rows.accumulating(_PRODUCTS, autocast=True),
+    **rows.accumulating(_SUMS),
+    **rows.summing(_CHAINS),
+    **rows.accumulating("bincount", constrain=constraints.non_negative(), data_shaped=True),
     **rows.summing("histc histogramdd", steps=True),
     **rows.summing("histogram", steps=True, constrain=constraints.ascending(Arg(1, "bins"))),
     **rows.summing("nanquantile quantile", constrain=constraints.probabilities(Arg(1, "q"))),

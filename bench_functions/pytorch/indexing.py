@@ -80,8 +80,9 @@ def _overwritable(arguments: Arguments, generator: Generator) -> None:
     for shape in sorted({index.shape for index, _ in pairs}):
         indices, sizes = zip(*(pair for pair in pairs if pair[0].shape == shape), strict=True)
         flat = constraints.distinct(indices[0], prod(sizes), None, generator)
-        for index, chosen in zip(indices, torch.unravel_index(flat, sizes), strict=True):
-            index.copy_(chosen)
+        for index, size in zip(indices, sizes, strict=True):
+            index.copy_(flat % size)
+            flat = flat // size
 
 
 def _picked(tensor: Tensor, arguments: Arguments) -> Tensor:
@@ -108,7 +109,7 @@ def _selected(tensor: Tensor, arguments: Arguments) -> Tensor:
     return tensor.index_select(DIM(arguments), INDEX(arguments))
 
 
-_ADDS_UP: dict[str, Any] = {"kind": Kind.SUMMING, "composite": True, "canonical": None}
+_ADDS_UP: dict[str, Any] = {"kind": Kind.SUMMING, "canonical": None}
 _ALONG_DIM = indices_in_range(Arg(1, "indices"), size_along(Arg(2, "dim")))
 
 FACTS: Table = {

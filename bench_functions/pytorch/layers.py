@@ -141,21 +141,22 @@ _COUNTS = all_of(non_negative(Arg(2, "invstd")), constraints.within(Arg(7, "coun
 FACTS: Table = {
     **rows.exact("embedding", gradient=Kind.SUMMING, constrain=_TABLE_ROWS),
     **rows.rowwise("embedding_renorm_", mutates=True, constrain=_TABLE_ROWS),
-    **rows.summing(
+    **rows.accumulating(
         "embedding_bag",
         constrain=all_of(_TABLE_ROWS, bag_offsets(Arg(1, "indices"), Arg(7, "include_last_offset"))),
         canonical=_FIRST,
     ),
-    **rows.rowwise(
+    **rows.normalising(
         "_batch_norm_impl_index _native_batch_norm_legit batch_norm instance_norm native_batch_norm",
         mutates=True,
         constrain=non_negative(Arg(4, "running_var")),
         canonical=_FIRST,
     ),
-    **rows.rowwise("native_group_norm native_layer_norm", canonical=_FIRST),
-    **rows.summing("_convolution convolution gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell", autocast=True),
-    **rows.summing("_adaptive_avg_pool2d affine_grid_generator grid_sampler grid_sampler_2d grid_sampler_3d"),
-    **rows.summing("batch_norm_update_stats", mutates=True),
+    **rows.normalising("native_group_norm native_layer_norm", canonical=_FIRST),
+    **rows.accumulating("_convolution convolution", autocast=True),
+    **rows.summing("gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell", autocast=True),
+    **rows.accumulating("_adaptive_avg_pool2d affine_grid_generator grid_sampler grid_sampler_2d grid_sampler_3d"),
+    **rows.accumulating("batch_norm_update_stats", mutates=True),
     "batch_norm_stats": Api(batch_norm_stats, Kind.SUMMING),
     "batch_norm_elemt": Api(batch_norm_elemt, Kind.ROWWISE, composite=True),
     "batch_norm_gather_stats": Api(batch_norm_gather_stats_with_counts, Kind.SUMMING, constrain=_COUNTS, mutates=True),

@@ -1,9 +1,11 @@
 """Matrix functions, and the namespaces `torch.linalg`, `torch.fft` and `torch.special`."""
 
+from typing import Any
+
 import torch
 
 from bench_functions import canonical
-from bench_functions.api import Arguments, Kind, Table
+from bench_functions.api import Api, Arguments, Kind, Table
 from bench_functions.arguments import INPUT, Arg
 from bench_functions.constraints import (
     all_of,
@@ -13,7 +15,7 @@ from bench_functions.constraints import (
     well_conditioned,
     when,
 )
-from bench_functions.pytorch.rows import Rows
+from bench_functions.pytorch.rows import Rows, derive
 
 rows = Rows(torch, torch.Tensor)
 linalg = Rows(torch.linalg)
@@ -25,6 +27,22 @@ _DEFINITE = positive_definite()
 
 def _uses_singular_values(arguments: Arguments) -> bool:
     return arguments.get(1, "ord") in ("nuc", 2, -2)
+
+
+def with_fixed_signs(row: Api, transposed: bool = False) -> Api:
+    """The sign of an eigenvector or a singular vector is open and its gradient follows it, so both sides fix it."""
+
+    def decompose(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+        factors = row.reference(*args, **kwargs)
+        if len(factors) == 2:
+            return factors[0], factors[1] * canonical.column_phases(factors[1].detach()).conj()
+        left, values, right = factors
+        rank, right = values.shape[-1], right.mH if transposed else right
+        phases = canonical.column_phases(left[..., :rank].detach()).conj()
+        left, right = (torch.cat([side[..., :rank] * phases, side[..., rank:]], -1) for side in (left, right))
+        return left, values, right.mH if transposed else right
+
+    return derive(row, reference=decompose, path=decompose)
 
 
 FACTS: Table = {
@@ -44,7 +62,8 @@ LINALG: Table = {
     **linalg.exact("diagonal"),
     **linalg.exact("matrix_rank", constrain=when(Arg(None, "hermitian"), _DEFINITE, _REGULAR)),
     **linalg.pointwise("vander", gradient=Kind.SUMMING),
-    **linalg.summing("matmul multi_dot vecdot", autocast=True),
+    **linalg.accumulating("matmul", autocast=True),
+    **linalg.summing("multi_dot vecdot", autocast=True),
     **linalg.summing("cross householder_product matrix_exp norm tensorinv tensorsolve vector_norm"),
     **linalg.summing("matrix_norm", constrain=when(_uses_singular_values, _REGULAR)),
     **linalg.summing("cond det inv inv_ex lu lu_factor lu_factor_ex matrix_power slogdet", constrain=_REGULAR),
@@ -74,7 +93,7 @@ SPECIAL: Table = {
         logit modified_bessel_i0 modified_bessel_i1 modified_bessel_k0 modified_bessel_k1 ndtr ndtri polygamma psi
         scaled_modified_bessel_k0 scaled_modified_bessel_k1 sinc xlog1py xlogy zeta"""
     ),
-    **special.pointwise("softmax", gradient=Kind.ROWWISE, composite=True),
+    **special.pointwise("softmax", gradient=Kind.ROWWISE),
     **special.rowwise("airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 log_softmax multigammaln spherical_bessel_j0"),
     **special.rowwise(" ".join(name for name in vars(torch.special) if "_polynomial_" in name)),
     **special.summing("logsumexp"),

@@ -27,8 +27,7 @@ from bench_functions.pytorch.rows import Rows, switched
 rows = Rows(functional)
 
 _PRODUCTS = "bilinear conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d linear"
-_POOLS = """adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d avg_pool1d avg_pool2d avg_pool3d lp_pool1d
-    lp_pool2d lp_pool3d"""
+_POOLS = """adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d avg_pool1d avg_pool2d avg_pool3d"""
 _LOSSES = """binary_cross_entropy_with_logits huber_loss l1_loss mse_loss multilabel_soft_margin_loss poisson_nll_loss
     smooth_l1_loss soft_margin_loss triplet_margin_loss triplet_margin_with_distance_loss"""
 _TABLE_ROWS = indices_in_range(INPUT, size_along(0, Arg(1, "weight")))
@@ -90,7 +89,7 @@ def _fractional_pool(pool: Callable[..., Any], dimensions: int) -> Api:
         return [Reading(arguments, "the random pooling regions are fixed", False, replace(row, path=fixed))]
 
     constrain = constraints.within(samples, 0, 0.99)
-    row = Api(fixed, Kind.RANKING, Kind.SUMMING, constrain, restore, canonical.pooled(dimensions))
+    row = Api(fixed, Kind.RANKING, Kind.SUMMING, constrain, restore, canonical.pooled(dimensions), steps=True)
     return row
 
 
@@ -106,15 +105,16 @@ FACTS: Table = {
     ),
     **rows.pointwise("celu elu gelu glu leaky_relu logsigmoid mish prelu selu sigmoid silu softsign tanh"),
     **rows.pointwise("hardsigmoid hardswish softplus softshrink"),
-    **rows.pointwise("softmax softmin", gradient=Kind.ROWWISE, composite=True),
-    **rows.rowwise("group_norm layer_norm local_response_norm log_softmax normalize rms_norm tanhshrink"),
-    **rows.rowwise("batch_norm instance_norm", mutates=True, constrain=_RUNNING_VARIANCE),
-    **rows.summing(_PRODUCTS, autocast=True),
-    **rows.summing(_POOLS),
+    **rows.pointwise("softmax softmin", gradient=Kind.ROWWISE),
+    **rows.rowwise("local_response_norm log_softmax normalize tanhshrink"),
+    **rows.normalising("group_norm layer_norm rms_norm"),
+    **rows.normalising("batch_norm instance_norm", mutates=True, constrain=_RUNNING_VARIANCE),
+    **rows.accumulating(_PRODUCTS, autocast=True),
+    **rows.accumulating(_POOLS),
     **rows.summing(_LOSSES),
-    **rows.summing("affine_grid cosine_similarity fold kl_div pairwise_distance pdist"),
-    **rows.summing("grid_sample interpolate upsample upsample_bilinear upsample_nearest"),
-    **rows.summing(
+    **rows.summing("affine_grid cosine_similarity kl_div lp_pool1d lp_pool2d lp_pool3d pairwise_distance pdist"),
+    **rows.accumulating("fold grid_sample interpolate upsample upsample_bilinear upsample_nearest"),
+    **rows.accumulating(
         "embedding_bag", mutates=True, constrain=all_of(_TABLE_ROWS, bag_offsets(INPUT, Arg(9, "include_last_offset")))
     ),
     **rows.summing(
@@ -124,7 +124,7 @@ FACTS: Table = {
     **rows.summing("multilabel_margin_loss", constrain=rewrite(TARGET, _label_sets)),
     **rows.summing("binary_cross_entropy", constrain=all_of(probabilities(), probabilities(TARGET))),
     **rows.summing("gaussian_nll_loss", constrain=non_negative(Arg(2, "var"))),
-    **rows.summing("hinge_embedding_loss", constrain=signs(TARGET)),
+    **rows.summing("hinge_embedding_loss", steps=True, constrain=signs(TARGET)),
     **rows.summing("cosine_embedding_loss margin_ranking_loss", constrain=signs(Arg(2, "target"))),
     **rows.summing(
         "ctc_loss",

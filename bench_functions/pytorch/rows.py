@@ -15,8 +15,11 @@ class Rows:
         self.namespaces = namespaces
         self.exact = partial(self, kind=Kind.EXACT)
         self.pointwise = partial(self, kind=Kind.POINTWISE)
-        self.rowwise = partial(self, kind=Kind.ROWWISE, composite=True)
-        self.summing = partial(self, kind=Kind.SUMMING, composite=True)
+        self.rowwise = partial(self, kind=Kind.ROWWISE)
+        self.summing = partial(self, kind=Kind.SUMMING)
+        # One kernel with a wide accumulator. The others are chains of kernels, or work from their own rounded output.
+        self.normalising = partial(self, kind=Kind.ROWWISE, composite=True)
+        self.accumulating = partial(self, kind=Kind.SUMMING, composite=True)
         self.ranking = partial(self, kind=Kind.RANKING)
 
     def __call__(self, names: str, kind: Kind, **facts: Any) -> Table:
