@@ -1,8 +1,10 @@
 """MindSpore on the CPU or an Ascend NPU, in PyNative mode."""
 
+import inspect
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import mindspore as ms
@@ -137,11 +139,18 @@ class MindSporeDevice:
             return _counterpart(name, arguments)
         function = resolve(name, api, NAMESPACES["mindspore"])
         if name.startswith("Primitive.") and isinstance(function, type):
-            return lambda *args, **attributes: function(**attributes)(*args)
+            return partial(_call_primitive, function)
         return function
 
     def skip_reason(self, error: Exception) -> SkipReason | None:
         return SkipReason.NO_KERNEL if _NO_KERNEL.search(str(error)) else None
+
+
+def _call_primitive(primitive: type, /, *args: Any, **kwargs: Any) -> Any:
+    """Keywords are the constructor's attributes, or else the call's own."""
+    names = inspect.signature(primitive.__init__).parameters  # type: ignore[misc]
+    attributes = {name: kwargs.pop(name) for name in list(kwargs) if name in names}
+    return primitive(**attributes)(*args, **kwargs)
 
 
 def _counterpart(name: str, arguments: Arguments) -> Callable[..., Any]:

@@ -7,9 +7,9 @@ import torch
 
 from checker.dump.model import TensorSpec
 from checker.inputs.files import torch_dtype
+from checker.scoring.blocks import bits
 
 POOL = 1 << 16  # a larger tensor picks its elements from this many values, which is far quicker than drawing each
-_SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def synthesise(spec: TensorSpec, seed: tuple[int, ...]) -> torch.Tensor:
@@ -142,7 +142,7 @@ def _fill(pool: torch.Tensor, count: int, random: np.random.Generator) -> torch.
     if count <= POOL:
         return pool
     values = torch.empty(count, dtype=pool.dtype)
-    source, target = (tensor.view(_SAME_SIZE_INTEGER[pool.dtype.itemsize]).numpy() for tensor in (pool, values))
+    source, target = bits(pool), bits(values)
     for start in range(0, count, POOL):
         piece = target[start : start + POOL]
         picks = random.bit_generator.random_raw(POOL // 4).view(np.uint16)[: len(piece)]
@@ -152,6 +152,5 @@ def _fill(pool: torch.Tensor, count: int, random: np.random.Generator) -> torch.
 
 def _plant(values: torch.Tensor, planted: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
     planted = planted[: len(values)].to(values.dtype)
-    bits = _SAME_SIZE_INTEGER[values.dtype.itemsize]
-    values.view(bits).numpy()[random.choice(len(values), len(planted), replace=False)] = planted.view(bits).numpy()
+    bits(values)[random.choice(len(values), len(planted), replace=False)] = bits(planted)
     return values

@@ -62,3 +62,4 @@ class Task:
     extra: Any = None  # for other entries
     # Device calls that are known to kill or hang a worker, and what to report in place of making them.
     faults: dict[Step, str] = field(default_factory=dict)
+    isolated: bool = True  # for other entries: a replay gets a worker that has run nothing else

@@ -29,7 +29,7 @@ def run_task(slot: Slot, task: Task, threads: int, memory: int, cancelled: Calla
         return attempt(task)
 
     if task.entry != JUDGE:
-        return afresh(task) if task.case.replay else attempt(task)
+        return afresh(task) if task.case.replay and task.isolated else attempt(task)
     was_fresh = slot.is_fresh(task.framework)
     first = attempt(task)
     if isinstance(first, CaseResult) and not (first.replayed and first.status.is_finding):

@@ -56,6 +56,9 @@ class Judge:
 
     def backward(self, outputs: list[Any], gradients: Gradients, known: list[int] | None = None) -> Verdict:
         """`known` names the gradients that were recorded, where not all were."""
+        if (incoming := self._incoming_for_other_signs(outputs)) is not None:
+            flipped = self.on(Bench(replace(self.trial, slots=incoming)))
+            return flipped.backward(flipped.bench.first.outputs, gradients, known)
         bench, scores = self.bench, []
         wanted = [at for at in bench.wanted if known is None or at in known]
         for index, at in enumerate(wanted):
@@ -87,6 +90,19 @@ class Judge:
                     [replace(s, status=Status.PASS, message=note, cause="", picture=None) for s in scores]
                 )
         return verdict
+
+    def _incoming_for_other_signs(self, outputs: list[Any]) -> Gradients | None:
+        """The signs of a decomposition's factors are open. Where they differ, so must the bench's incoming gradient."""
+        if not self.api.canonical or self.api.kind in UNROUNDED_KINDS or self.trial.is_random:
+            return None
+        incoming, differ = self.trial.incoming(self.bench.first.outputs), False
+        for at, (gradient, ours, theirs) in enumerate(zip(incoming, self.bench.first.outputs, outputs, strict=False)):
+            if gradient is None or not is_inexact(theirs) or ours.is_complex() or ours.shape != theirs.shape:
+                continue
+            opposite = ours * theirs < 0
+            if ours[opposite].norm() > ours.norm() / 100 > (ours.abs() - theirs.abs()).norm():
+                incoming[at], differ = gradient.where(~opposite, -gradient), True
+        return incoming if differ else None
 
     def gradient_looks(self, at: int) -> Iterator[Expectation]:
         outputs = self.bench.first.outputs

@@ -16,6 +16,7 @@ from checker.runner.bench import Bench, Outcome
 from checker.runner.judge import Judge
 from checker.runner.session import DeviceFault, Session
 from checker.runner.trial import Trial
+from checker.scoring.blocks import same_bits
 from checker.scoring.precision import dtype_name
 
 LAYOUT_CAUSE = "only when non-contiguous"
@@ -85,8 +86,6 @@ def _try(variation: Variation, judge: Judge, session: Session, plain: Outcome, b
         execution = session.forward(trial, judge.bench, probe)
         repeated = probe == "layout" and all(map(identical, execution.outputs, plain.outputs))
         verdicts[direction] = Verdict(Status.PASS) if repeated else judge.forward(execution.outputs)
-        if probe == "layout" and (change := _change(trial, execution)):
-            verdicts[direction] = Verdict.of([change])
         if backward and judge.bench.wanted:
             direction = "backward"
             gradients = session.backward(execution, trial.incoming(execution.outputs), judge.bench, probe)
@@ -112,33 +111,25 @@ def _report(variation: Variation, found: Verdict, verdict: Verdict) -> None:
     for score in found.scores or [Score(0, found.status, "", "", (), message=found.message)]:
         if score.status.is_finding:
             status = Status.WARNING if variation.probe == "values" else score.status
-            cause = LAYOUT_CAUSE if variation.probe == "layout" and score.cause != CHANGED_INPUT_CAUSE else score.cause
+            cause = LAYOUT_CAUSE if variation.probe == "layout" else score.cause
             message = f"{variation.description}, {score.message}"
             verdict.scores.append(replace(score, status=status, probe=variation.probe, message=message, cause=cause))
 
 
 def changed_arguments(trial: Trial, execution: Execution, result: CaseResult) -> None:
-    if change := _change(trial, execution):
-        result.forward = Verdict.of([*result.forward.scores, change])
-
-
-def _change(trial: Trial, execution: Execution) -> Score | None:
-    """The score of a kernel that wrote to an input."""
+    """Reports a kernel that wrote to an input."""
     if writes_arguments(trial.api, trial.arguments):
-        return None
+        return
     for at, (before, after) in enumerate(zip(tensors_of(trial.arguments), execution.arguments_after(), strict=True)):
-        if not identical(before, after):
+        if not same_bits(before, after) and not (before.isnan() & after.isnan() | (before == after)).all():
             dtype, message = dtype_name(before.dtype), f"the call changed its input tensor {at}"
-            return Score(0, Status.ERROR, dtype, dtype, tuple(before.shape), None, message, CHANGED_INPUT_CAUSE)
-    return None
+            change = Score(0, Status.ERROR, dtype, dtype, tuple(before.shape), None, message, CHANGED_INPUT_CAUSE)
+            result.forward = Verdict.of([*result.forward.scores, change])
+            return
 
 
 def identical(left: Any, right: Any) -> bool:
-    """NaN equals NaN. Python values count as identical: no layout reaches them."""
-    if not isinstance(left, torch.Tensor) or not isinstance(right, torch.Tensor):
-        return not isinstance(left, torch.Tensor) and not isinstance(right, torch.Tensor)
-    if left.shape != right.shape or left.dtype != right.dtype:
-        return False
-    if left.dtype.itemsize == 1:
-        return torch.equal(left.view(torch.uint8), right.view(torch.uint8))
-    return torch.equal(left, right) or bool(((left == right) | (left.isnan() & right.isnan())).all())
+    """Python values count as identical: no layout reaches them."""
+    if isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor):
+        return same_bits(left, right)
+    return not isinstance(left, torch.Tensor) and not isinstance(right, torch.Tensor)

@@ -3,12 +3,31 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 BLOCK_ELEMENTS = 1 << 16
 SHORTEST_ROW = 16  # fewer elements say little about their common scale
 
 Block = tuple[slice, slice]
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits(tensor: torch.Tensor) -> np.ndarray:
+    """The tensor's own memory as integers, whatever its dtype."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.view(_INTEGERS[real.dtype.itemsize]).numpy()
+
+
+def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """So NaN equals NaN. Where the layouts agree, NumPy compares several times faster than torch."""
+    if left.shape != right.shape or left.dtype != right.dtype:
+        return False
+    if left.is_contiguous() and right.is_contiguous():
+        ours, theirs, step = bits(left).reshape(-1), bits(right).reshape(-1), 4 * BLOCK_ELEMENTS
+        return all((ours[at : at + step] == theirs[at : at + step]).all() for at in range(0, len(ours), step))
+    return torch.equal(torch.from_numpy(bits(left)), torch.from_numpy(bits(right)))
 
 
 def as_matrix(tensor: torch.Tensor) -> torch.Tensor:
@@ -43,5 +62,9 @@ def finite_magnitude(tensor: torch.Tensor) -> torch.Tensor:
 
 def peak(tensor: torch.Tensor) -> float:
     """The largest finite magnitude."""
+    if tensor.is_floating_point() and tensor.dtype.itemsize > 1 and tensor.numel():
+        low, high = (bound.item() for bound in torch.aminmax(tensor))
+        if math.isfinite(high - low):
+            return max(-low, high)
     matrix = as_matrix(tensor)
     return max((finite_magnitude(widened(matrix[block])).max().item() for block in blocks(matrix)), default=0.0)

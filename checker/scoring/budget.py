@@ -7,7 +7,7 @@ import torch
 
 from bench_functions.api import Kind
 from checker.records import Metrics, Status
-from checker.scoring.blocks import as_matrix, blocks, widened
+from checker.scoring.blocks import as_matrix, blocks, same_bits, widened
 from checker.scoring.evidence import Expectation
 from checker.scoring.floors import Floors
 from checker.scoring.metrics import Tally, squares
@@ -35,14 +35,18 @@ def assess(tested: torch.Tensor, expected: Expectation, *, keep_shares: bool = F
 
 def _assess_exact(tested: torch.Tensor, expected: Expectation, keep_shares: bool) -> Assessment:
     bench = expected.bench
-    if bench.dtype == tested.dtype and tested.dtype.itemsize > 1 and torch.equal(tested, bench):
+    if same_bits(tested, bench):
         return Assessment(Metrics(1.0, 0.0, 0.0, 0.0, 0.0, 0.0), Status.PASS)
     tally, shape, wrong = Tally(precision_of(tested.dtype)), tested.shape, 0
     tested, bench = as_matrix(tested), as_matrix(bench)
     control = None if expected.control is None else as_matrix(expected.control)
     share = torch.zeros(bench.shape) if keep_shares else None
+    equal = []
     for block in blocks(bench):
         rounded = bench[block].to(tested.dtype) if is_inexact(tested) else bench[block]
+        if same_bits(tested[block], rounded):
+            equal.append(block)
+            continue
         tally.add(tested[block], rounded)
         differs = _differs(tested[block], rounded)
         if control is not None:  # a scalar argument rounds differently at the dumped precision
@@ -50,6 +54,8 @@ def _assess_exact(tested: torch.Tensor, expected: Expectation, keep_shares: bool
         wrong += int(differs.count_nonzero())
         if share is not None:
             share[block].masked_fill_(differs, math.inf)
+    for block in equal if tally.count else ():  # they count in the metrics of an output that differs
+        tally.add(tested[block], tested[block])
     # Quantising puts a few elements on the other side of a step.
     quantised = expected.steps and expected.kind is not Kind.EXACT and any(map(is_inexact, expected.operands))
     if not wrong or (quantised and not is_inexact(tested) and tally.max_error <= 1 and wrong <= tally.count / 50):
@@ -80,8 +86,7 @@ def _assess_rounded(tested: torch.Tensor, expected: Expectation, keep_shares: bo
             error_squares += squares(error)
         else:
             error_squares += tally.error_squares - before
-        honest = floors.honest_error(block, ulp)
-        honest_squares += squares(honest)
+        honest_squares += floors.honest_squares(block, ulp)
         if difference.unmatched is not None:
             error = error.masked_fill(difference.unmatched, math.inf)
         elif difference.ulp_error <= 1 and shares is None:  # no floor could matter
@@ -89,7 +94,7 @@ def _assess_rounded(tested: torch.Tensor, expected: Expectation, keep_shares: bo
             continue
         limit = ulp.clamp_min(floors.floor(block, difference.magnitude)).mul_(factor)
         share = error / limit
-        worst, widest_limit = max(worst, share.max().item()), max(widest_limit, limit.max().item())
+        worst, widest_limit = max(worst, share.amax().item()), max(widest_limit, limit.amax().item())
         if shares is not None:
             shares[block] = share
     # Few elements do not average out, so one of them may use half of its own limit.

@@ -12,6 +12,7 @@ import torch
 from bench_functions.api import Kind
 from checker.scoring.blocks import SHORTEST_ROW, Block, as_matrix, blocks, finite_magnitude, peak, widened
 from checker.scoring.evidence import Expectation
+from checker.scoring.metrics import squares
 from checker.scoring.precision import precision_of
 
 _CANCELLED = 2.0**-40  # of the tensor's peak: such a row or column is zero in exact arithmetic
@@ -46,19 +47,20 @@ class Floors:
                 floor = torch.maximum(floor, moved * (self.precision.accumulator_eps / 2))
         if self.control is not None:
             fit = self._fit
-            absolute = (self._operand(block) * fit.absolute_per_operand).clamp_max(fit.absolute)
-            shown = (torch.maximum(scale, magnitude) * fit.relative + absolute).clamp_max_(fit.largest)
-            floor = shown.clamp_min(floor)
+            shown = torch.maximum(scale, magnitude) * fit.relative
+            if fit.absolute:
+                shown = shown + (self._operand(block) * fit.absolute_per_operand).clamp_max(fit.absolute)
+            floor = shown.clamp_max_(min(fit.largest, torch.finfo(shown.dtype).max)).clamp_min(floor)
         return floor
 
-    def honest_error(self, block: Block, ulp: torch.Tensor) -> torch.Tensor:
-        """The typical size of an honest kernel's error at each element."""
-        error = ulp / 4
-        if self.control is not None:
-            error = torch.maximum(error, self._control_error(block))
+    def honest_squares(self, block: Block, ulp: torch.Tensor) -> float:
+        """The sum of squares that an honest kernel's errors would have."""
+        if self.control is None:
+            return squares(ulp) / 16
+        error = torch.maximum(ulp / 4, self._control_error(block))
         if self.sensitivity is not None:
             error = torch.maximum(error, self.sensitivity[block] * (self.precision.accumulator_eps / 2))
-        return error
+        return squares(error)
 
     def rounded_control(self, block: Block) -> torch.Tensor:
         assert self.control is not None
@@ -77,18 +79,19 @@ class Floors:
         if self.control is None:
             rows /= math.sqrt(magnitude.shape[1])
         else:  # zeros that nothing was added to say nothing about the terms
-            rows /= magnitude.count_nonzero(dim=1).clamp_min_(1).sqrt().unsqueeze(1)
+            rows /= magnitude.sign().sum(dim=1, keepdim=True).clamp_min_(1).sqrt_()
         if columns is None:
             local = magnitude * max(8, 2.0**-6 / (self.precision.slack * self.precision.eps))
             if self.sensitivity is not None:
                 local = torch.maximum(local, self.sensitivity[block] * 8)
         else:
-            local = columns[block[1]]
+            local = columns[block[1]].to(magnitude.dtype)
         scale = torch.minimum(rows, local)
         if self.control is not None:
             # A sum that is exactly zero leaves the accumulator's noise at the size of the other rows' terms.
             noise = self._bench_peak * self.precision.accumulator_eps / self.precision.eps
-            scale = scale.masked_fill_(rows <= self._bench_peak * _CANCELLED, noise)
+            if (cancelled := rows <= self._bench_peak * _CANCELLED).any():
+                scale = scale.double().masked_fill_(cancelled, noise)
         return scale
 
     @cached_property
@@ -128,7 +131,9 @@ class Floors:
 
     def _control_error(self, block: Block) -> torch.Tensor:
         error = finite_magnitude(self.rounded_control(block) - self.bench[block])
-        return error.masked_fill_(error > self._believable_error, 0)
+        if error.amax() > self._believable_error:
+            error.masked_fill_(error > self._believable_error, 0)
+        return error
 
     @cached_property
     def _fit(self) -> _ControlFit:
@@ -141,11 +146,13 @@ class Floors:
             if not self.pointwise:
                 scale = torch.maximum(self._scale(block, magnitude, self._bench_columns), magnitude)
             excess = (self._control_error(block) - precision.ulp(magnitude) / 2).clamp_min_(0)
-            cancelled = excess.where(excess > usual * scale, 0)
-            fit.largest = max(fit.largest, excess.max().item())
-            fit.relative = max(fit.relative, min(usual, peak(excess / scale)))
-            fit.absolute = max(fit.absolute, cancelled.max().item())
-            fit.absolute_per_operand = max(fit.absolute_per_operand, peak(cancelled / self._operand(block)))
+            relative = (excess / scale).nan_to_num_(0.0).amax().item()
+            fit.largest = max(fit.largest, excess.amax().item())
+            fit.relative = max(fit.relative, min(usual, relative))
+            if relative > usual:
+                cancelled = excess.where(excess > usual * scale, 0)
+                fit.absolute = max(fit.absolute, cancelled.amax().item())
+                fit.absolute_per_operand = max(fit.absolute_per_operand, peak(cancelled / self._operand(block)))
         return fit
 
 

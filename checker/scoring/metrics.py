@@ -33,7 +33,7 @@ def _without_non_finite(
     tested: torch.Tensor, bench: torch.Tensor, precision: Precision
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Both sides with 0 wherever either is not finite, and the places where that is a mismatch."""
-    if bench.is_complex():
+    if bench.is_complex() or tested.is_complex():
         agreed = ~tested.isfinite() & ~bench.isfinite()
     else:
         # A result within a few roundings of the largest value may fall on either side of it.
@@ -48,8 +48,7 @@ def _without_non_finite(
 class Tally:
     precision: Precision
     count: int = 0
-    product: float = 0.0
-    tested_squares: float = 0.0
+    error_by_bench: float = 0.0  # their dot product
     bench_squares: float = 0.0
     error_squares: float = 0.0
     max_error: float = 0.0
@@ -58,41 +57,48 @@ class Tally:
     unmatched: bool = False
 
     def add(self, tested: torch.Tensor, bench: torch.Tensor) -> Difference:
-        if bench.dtype not in (torch.float32, torch.float64) or tested.dtype.itemsize > bench.dtype.itemsize:
-            bench = widened(bench)
-        tested, unmatched = tested.to(bench.dtype), None
-        sums = squares(tested), squares(bench)
-        if not (1e-20 < sums[1] < 1e30 and sums[0] < 1e30):  # float32 squares leave their range early
-            tested, bench = widened(tested), widened(bench)
-            sums = squares(tested), squares(bench)
-            if not math.isfinite(sum(sums)):
-                tested, bench, unmatched = _without_non_finite(tested, bench, self.precision)
-                sums = squares(tested), squares(bench)
+        unmatched, ordinary = None, False
+        if bench.dtype in (torch.float32, torch.float64) and tested.is_floating_point() and tested.dtype.itemsize <= 4:
+            # Only the subtraction needs the bench's precision; float32 is twice as fast for the rest.
+            signed, near = tested.to(bench.dtype, copy=True).sub_(bench).float(), bench.float()
+            bench_squares, error_squares = squares(near), squares(signed)
+            ordinary = 1e-18 < bench_squares < 1e30 and error_squares < 1e30  # and so all is finite
+        if not ordinary:
+            tested, near = widened(tested), widened(bench)
+            if not math.isfinite(squares(tested) + squares(near)):
+                tested, near, unmatched = _without_non_finite(tested, near, self.precision)
                 unmatched = unmatched if unmatched.any() else None
-                self.unmatched |= unmatched is not None
-        error, magnitude = (tested - bench).abs(), bench.abs()
-        ulp = self.precision.ulp(magnitude)
-        largest, ulp_error, error_squares = error.max().item(), 0.0, 0.0
-        if largest:
-            error_squares = squares(error)
-            ulp_error = (error / ulp).max().item()
-            self.max_relative = max(self.max_relative, (error / magnitude).nan_to_num_(0.0, 0.0).max().item())
-        self.count += bench.numel()
-        self.product += _dot(tested, bench) if largest else sums[1]
-        self.tested_squares += sums[0]
-        self.bench_squares += sums[1]
+            signed = tested - near
+            near = near.to(signed.dtype)
+            bench_squares, error_squares = squares(near), squares(signed)
+        error, magnitude = signed.abs(), near.abs()
+        ulp, ulp_error = self.precision.ulp(magnitude), 0.0
+        if largest := error.amax().item():
+            shares = error / ulp
+            ulp_error = shares.amax().item()
+            relative = torch.div(error, magnitude, out=shares).nan_to_num_(0.0, 0.0)
+            self.max_relative = max(self.max_relative, relative.amax().item())
+            self.error_by_bench += _dot(signed, near)
+        self.count += near.numel()
+        self.bench_squares += bench_squares
         self.error_squares += error_squares
         self.max_error = max(self.max_error, largest)
         self.max_ulp = max(self.max_ulp, ulp_error)
+        self.unmatched |= unmatched is not None
         return Difference(error, magnitude, ulp, ulp_error, unmatched)
+
+    @property
+    def tested_squares(self) -> float:
+        return max(0.0, self.bench_squares + 2 * self.error_by_bench + self.error_squares)
 
     @property
     def relative_rms(self) -> float:
         return math.sqrt(self.error_squares / self.bench_squares) if self.bench_squares else math.inf
 
     def metrics(self, budget_share: float = 0.0) -> Metrics:
+        product = self.bench_squares + self.error_by_bench
         norms = math.sqrt(self.tested_squares) * math.sqrt(self.bench_squares)
-        cosine = 1.0 if not self.max_error else max(-1.0, min(1.0, self.product / norms)) if norms else 0.0
+        cosine = 1.0 if not self.max_error else max(-1.0, min(1.0, product / norms)) if norms else 0.0
         rms = math.sqrt(self.error_squares / max(self.count, 1))
         return Metrics(cosine, self.max_error, self.max_relative, rms, self.max_ulp, budget_share)
 

@@ -111,3 +111,11 @@ def test_a_dump_replays_on_another_framework(judged, framework, name, dtype, tar
         name
     ]
     assert statuses(result) == ["pass", "pass"]
+
+
+def test_the_open_signs_of_a_decomposition_do_not_fail_its_gradient(judged):
+    factors = [tensor([3]), tensor([3, 3]), tensor([4, 3])]
+    (result,) = judged(
+        call("Functional.svd.0", [tensor([4, 3])], [factors[0], factors[2], factors[1]], grads=factors)
+    ).values()
+    assert statuses(result) == ["pass", "pass"]

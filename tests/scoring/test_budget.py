@@ -143,8 +143,8 @@ def test_metrics_do_not_depend_on_the_blocks(shape, monkeypatch):
     assert metrics.cosine == pytest.approx(
         torch.cosine_similarity(tested.double().flatten(), bench.flatten(), 0).item()
     )
-    assert metrics.max_abs_error == error.max()
-    assert metrics.max_relative_error == (error / bench.abs()).max()
+    assert metrics.max_abs_error == pytest.approx(error.max().item())
+    assert metrics.max_relative_error == pytest.approx((error / bench.abs()).max().item())
     assert metrics.rms_error == pytest.approx(error.square().mean().sqrt().item())
 
 
