@@ -10,7 +10,7 @@ from checker.cli.run import add_options, print_summary, run_check
 from checker.errors import InputError
 from checker.records import Run
 from checker.reports.baseline import read_json
-from checker.reports.folder import SUMMARY, details_csv, latest, lock, result_csv, writing
+from checker.reports.folder import details_csv, latest, result_csv, writing
 from checker.reports.msprobe_csv import DETAILS_HEADER, RESULT_HEADER
 from checker.reports.stored import read_csv, read_results
 from checker.reports.tables import write_csv
@@ -73,24 +73,13 @@ def _finish(args: argparse.Namespace) -> Run:
     path = args.result_csv_path
     args.out = folder = path.parent
     marker = latest(folder)
-    if not marker or marker["command"] != "run" or path != result_csv(folder, marker["timestamp"]):
-        done = set(read_results(path))
-        run = _start(args)
-        _add_missing_rows(path, run, done)
-        return run
-
-    # A finished run is opened again, and its files are written anew from its journal.
-    summary, aside = folder / SUMMARY, folder / f".{SUMMARY}.finished"
-    with lock(folder):
-        if summary.exists():
-            summary.replace(aside)
-    args.resume = True
-    try:
+    if marker and marker["command"] == "run" and path == result_csv(folder, marker["timestamp"]):
+        args.resume = True
         return run_check(args, _RESUME)
-    finally:
-        if aside.exists() and not summary.exists():
-            aside.replace(summary)
-        aside.unlink(missing_ok=True)
+    done = set(read_results(path))
+    run = _start(args)
+    _add_missing_rows(path, run, done)
+    return run
 
 
 def _add_missing_rows(path: Path, run: Run, done: set[str]) -> None:

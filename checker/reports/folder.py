@@ -18,8 +18,9 @@ from checker.errors import OutputError
 
 DEFAULT_FOLDER = Path("apicheck-results")
 SUMMARY = "summary.json"
+ERROR_DATA = "error_data"
 _COMMON_NAMES = (SUMMARY, "report.html")
-_RUN_NAMES = ("junit.xml", "repro", "error_data", "journal.jsonl")
+_RUN_NAMES = ("junit.xml", "repro", ERROR_DATA, "journal.jsonl")
 _MARKER = ".apicheck.json"
 _MARKER_VERSION = 1
 _TIMESTAMP = "%Y%m%d%H%M%S"
@@ -107,7 +108,7 @@ def latest(folder: Path) -> dict[str, Any] | None:
         if re.fullmatch("[0-9]{14}", marker["timestamp"]) and all(
             re.fullmatch(r"\w[\w.-]*", n) for n in marker["names"]
         ):
-            return {key: marker[key] for key in ("command", "timestamp", "names")}
+            return {"previous": "", **marker, "command": marker["command"]}
     except (OSError, ValueError, KeyError, TypeError):
         pass
     raise OutputError(f"{path} is damaged; choose another -o")
@@ -123,6 +124,8 @@ def claim(out: Path | str | None, command: str = "run", names: Iterable[str] = (
     with _explained(folder):
         folder.mkdir(parents=True, exist_ok=True)
         earlier = latest(folder) or {"timestamp": "", "names": []}
+        if ERROR_DATA in wanted and ERROR_DATA not in earlier["names"] and (folder / ERROR_DATA).exists():
+            wanted.remove(ERROR_DATA)  # msprobe's
         for name in wanted:
             if name not in earlier["names"] and os.path.lexists(folder / name):
                 raise OutputError(f"{folder / name} is not from apicheck and would be replaced; choose another -o")
@@ -132,10 +135,22 @@ def claim(out: Path | str | None, command: str = "run", names: Iterable[str] = (
                 archive.mkdir(parents=True, exist_ok=True)
                 (folder / name).rename(archive / name)
         timestamp = _new_timestamp(folder, earlier["timestamp"])
-    write_json(
-        folder / _MARKER, {"version": _MARKER_VERSION, "command": command, "timestamp": timestamp, "names": wanted}
-    )
+    marker = {"command": command, "timestamp": timestamp, "previous": earlier["timestamp"], "names": wanted}
+    write_json(folder / _MARKER, {"version": _MARKER_VERSION, **marker})
     return timestamp
+
+
+def error_data(folder: Path) -> Path:
+    marker = latest(folder)
+    return folder / (
+        f"{ERROR_DATA}_{marker['timestamp']}" if marker and ERROR_DATA not in marker["names"] else ERROR_DATA
+    )
+
+
+def moved_aside(folder: Path, name: str) -> Path:
+    """Where the latest `claim` put the file that had this name."""
+    marker = latest(folder)
+    return folder / "earlier" / (marker["previous"] if marker else "") / name
 
 
 def _new_timestamp(folder: Path, previous: str) -> str:

@@ -2,11 +2,17 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from checker.dump.model import Site
 from checker.records import CaseResult, Row, Run, SkipReason, Status, Verdict
 from checker.reports.baseline import Baseline, bare_names, read_baseline
+from checker.reports.folder import SUMMARY, moved_aside
 from checker.reports.text import count
+
+
+def cause_of(verdict: Verdict) -> str:
+    return next((score.cause for score in verdict.scores if score.cause and score.status.is_finding), "")
 
 
 @dataclass(slots=True)
@@ -26,7 +32,7 @@ class Finding:
 
     @property
     def cause(self) -> str:
-        return next((score.cause for score in self.verdict.scores if score.cause and score.status.is_finding), "")
+        return cause_of(self.verdict)
 
     @property
     def site(self) -> Site | None:
@@ -170,7 +176,10 @@ def summarise(run: Run) -> Summary:
                     skips[reason, direction].apis[api] += len(rows)
 
     if run.options.baseline:
-        _mark_known(findings, read_baseline(run.options.baseline))
+        path = Path(run.options.baseline)
+        if path.resolve() in (run.folder.resolve(), (run.folder / SUMMARY).resolve()):  # never the run's own
+            path = moved_aside(run.folder, SUMMARY)
+        _mark_known(findings, read_baseline(path))
     summary.findings = _grouped(findings, summary.apis)
     summary.skips = sorted(skips.values(), key=lambda skip: (skip.direction != "both", -skip.calls))
     return summary

@@ -138,9 +138,10 @@ def _scale(pattern: Pattern) -> str:
         return ""
     weight = (values.bench / values.limit.clamp_min(1e-300)).square()
     factor = ((values.tested / values.bench).nan_to_num(0, 0, 0) * weight).sum().item() / (weight.sum().item() or 1)
-    if factor and values.explained_by(values.bench * factor):
-        return f"constant scale: the result is {factor:.6g} times the right one"
-    return ""
+    if not factor or not values.explained_by(values.bench * factor):
+        return ""
+    digits = 3 + max(0, -math.floor(math.log10(abs(factor - 1) or 1)) - 1)  # enough to tell it from 1
+    return f"constant scale: the result is {factor:.{digits}g} times the right one"
 
 
 def _offset(pattern: Pattern) -> str:
@@ -190,6 +191,27 @@ def _narrow_result(pattern: Pattern) -> str:
             and _mostly(values.error.abs() <= 2.0 ** (3 - bits) * values.bench.abs().clamp_min(_rms(values.bench)))
         ):
             return f"{'single' if bits == 23 else 'half'} precision inside: every result is a {name} value"
+    return ""
+
+
+def _stalled_sum(pattern: Pattern) -> str:
+    """A sum stops growing where its terms fall below half its spacing, which happens at a power of two."""
+    wrong = pattern.wrong
+    if pattern.evidence.kind is not Kind.SUMMING or not pattern.count:
+        return ""
+    stalled = (wrong.tested.abs().frexp().mantissa == 0.5) & (wrong.bench / wrong.tested > 1)
+    if _mostly(stalled) and len(wrong.tested[stalled].unique()) <= 2 and (pattern.count > 1 or pattern.size == 1):
+        return f"narrow accumulator: the sum stops growing at {wrong.tested[stalled][0]:.6g}"
+    return ""
+
+
+def _cancellation(pattern: Pattern) -> str:
+    """Small results whose errors, of either sign, are those of rounding a number near 1."""
+    wrong, eps = pattern.wrong, pattern.precision.eps
+    if pattern.evidence.kind is not Kind.POINTWISE or pattern.count < FEW or wrong.bench.abs().max() > 0.5:
+        return ""
+    if eps / 8 < min(wrong.error.max(), -wrong.error.min()) and wrong.error.abs().max() <= eps:
+        return "cancellation: small results have the absolute error of a value near 1"
     return ""
 
 
@@ -245,5 +267,5 @@ def likely_cause(evidence: Evidence) -> str:
     pattern = Pattern(evidence)
     tests = [_saturation, _not_finite, _tail, _scale, _reordered]
     if dtype.is_floating_point:
-        tests += [_underflow, _narrow_result, _offset, _missing_term, _rounding_noise]
+        tests += [_underflow, _narrow_result, _cancellation, _offset, _stalled_sum, _missing_term, _rounding_noise]
     return next(filter(None, (test(pattern) for test in tests)), "")

@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import pytest
 
@@ -7,6 +6,7 @@ from checker.errors import InputError
 from checker.records import Environment, Row, SkipReason
 from checker.reports.baseline import read_baseline
 from checker.reports.files import write_reports
+from checker.reports.folder import claim
 from checker.reports.summary import summarise
 from checker.reports.terminal import format_summary
 from tests.reports.runs import row, run
@@ -76,14 +76,13 @@ def test_the_device_line_says_what_was_tested(tmp_path):
 )
 def test_only_new_findings_fail_with_a_baseline(tmp_path, rows, expected):
     write_reports(run(tmp_path, row("Mint.exp.0", "error"), row("Mint.log.0", "warning"), PASSED))
-    assert summarise(run(tmp_path, *rows, baseline=str(tmp_path / "summary.json"), strict=True)).exit_status == expected
+    assert summarise(run(tmp_path / "new", *rows, baseline=str(tmp_path), strict=True)).exit_status == expected
 
 
-def test_a_run_with_a_baseline_can_be_the_next_baseline(tmp_path):
-    failing = run(tmp_path, row("Mint.exp.0", "error"))
-    write_reports(failing)
-    again = replace(failing, options=replace(failing.options, baseline=str(tmp_path)))
-    assert [write_reports(again).exit_status for _ in range(2)] == [0, 0]
+def test_a_run_is_never_its_own_baseline(tmp_path):
+    write_reports(run(tmp_path, PASSED, timestamp=claim(tmp_path)))
+    failing = run(tmp_path, row("Mint.exp.0", "error"), timestamp=claim(tmp_path), baseline=str(tmp_path))
+    assert [write_reports(failing).exit_status for _ in range(2)] == [1, 1]
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,17 @@ def test_saturation():
     assert "saturation" in scored(right.clamp(-65504, 65504).half(), right).cause
 
 
+def test_a_sum_that_stops_growing():
+    right = torch.arange(4096.0)
+    assert "narrow accumulator" in scored(right.clamp_max(2048).half(), right, Kind.SUMMING).cause
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_cancellation(dtype):
+    x = normal(200, dtype=dtype) / 50
+    assert "cancellation" in scored((1 + x).log(), x.double().log1p()).cause
+
+
 def test_a_dropped_nan():
     assert scored(normal(9), changed(normal(9), 2, math.nan)).cause == "NaN is not propagated"
 

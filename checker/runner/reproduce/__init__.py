@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from checker.records import CaseResult, Score, Verdict
-from checker.reports.folder import write_bytes
+from checker.reports.folder import error_data, write_bytes
 from checker.runner.case import Task
 from checker.runner.slot import Lost
 
@@ -94,7 +94,7 @@ def write_repros(
             if not isinstance(answer, Answer):
                 answer = Answer(note=f"no script: {answer.message}")
             for ending, content in answer.tensors.items():
-                write_bytes(folder / "error_data" / f"{stem}.{ending}", content)
+                write_bytes(error_data(folder) / f"{stem}.{ending}", content)
             if answer.script:
                 write_bytes(folder / "repro" / f"{stem}.py", answer.script.encode())
             for result in alike if task.extra.script else ():

@@ -63,7 +63,7 @@ def tested_lines(trial: Trial, framework: str, installed: bool) -> tuple[list[st
         paths = [path] if path else candidate_paths(name, None, NAMESPACES[framework])
         module, function = _importable(paths, installed)
         if name.startswith("Primitive.") and function.rpartition(".")[2][0].isupper():
-            function, keywords = f"{function}({', '.join(keywords)})", []
+            function, words = "call_primitive", [function, *words]
         call = f"{function}({', '.join(words + keywords)})"
     if writes and words:
         return [f"result = {call}", f"return {words[0]} if result is None else result"], module

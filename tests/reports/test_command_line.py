@@ -1,0 +1,130 @@
+import json
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+
+from checker.cli.main import main
+from checker.reports.stored import read_results
+from checker.runner import check as runner
+from checker.runner.pool import WorkerPool
+from tests.dumps import call, write_dump
+
+X = np.linspace(-1, 1, 12, dtype=np.float32)
+ALL = {"Mint.exp.0": "pass", "Mint.sin.0": "error", "Mint.cos.0": "pass"}
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with WorkerPool(1) as workers:
+        yield workers
+
+
+@pytest.fixture
+def dump(tmp_path, monkeypatch, pool):
+    """With one wrong output. The commands run beside it, on warm workers."""
+    monkeypatch.setattr(runner, "check", partial(runner.check, pool=pool))
+    monkeypatch.chdir(tmp_path)
+    outputs = {"exp": np.exp(X), "sin": -np.sin(X), "cos": np.cos(X)}
+    return str(write_dump(tmp_path / "dump", *(call(f"Mint.{name}.0", [X], [y]) for name, y in outputs.items())))
+
+
+def result_file(folder):
+    (path,) = folder.glob("accuracy_checking_result_*.csv")
+    return path
+
+
+def statuses(path):
+    return {name: row.forward for name, row in read_results(path).items()}
+
+
+def fail_after_one_case(monkeypatch, error):
+    def run_tasks(*arguments, run=runner.run_tasks):
+        yield next(run(*arguments))
+        raise error
+
+    monkeypatch.setattr(runner, "run_tasks", run_tasks)
+
+
+def test_help_loads_nothing_heavy():
+    code = "import sys, atexit; atexit.register(lambda: print(*sys.modules)); import checker.__main__"
+    words = subprocess.run([sys.executable, "-c", code, "run", "--help"], capture_output=True, text=True).stdout.split()
+    assert "--baseline" in words
+    assert not {"torch", "numpy", "mindspore", "jinja2", "pydantic", "fastapi"} & set(words)
+
+
+def test_a_run_reports_and_gates(dump, tmp_path, capsys):
+    assert main(["run", dump]) == 1
+    printed = capsys.readouterr()
+    assert "Mint.sin: 1 of 1 call" in printed.out and "-1 times the right one" in printed.out
+    assert "3/3" in printed.err
+    assert statuses(result_file(tmp_path / "apicheck-results")) == ALL
+    # The baseline may be the summary that this very run is about to move aside.
+    assert main(["run", dump, "--baseline", "apicheck-results/summary.json"]) == 0
+    assert main(["run", dump, "--exclude", "sin"]) == 0
+    assert main(["run", dump, "--include", "nothing"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"), [(["--workers", "0"], "workers must be"), (["--baseline", "missing.json"], "missing.json")]
+)
+def test_a_bad_option_stops_the_run_before_it_starts(dump, tmp_path, capsys, flags, complaint):
+    assert main(["run", dump, *flags]) == 2
+    assert complaint in capsys.readouterr().err
+    assert not (tmp_path / "apicheck-results").exists()
+
+
+@pytest.mark.parametrize(("error", "status", "hint"), [(KeyboardInterrupt, 130, "--resume"), (KeyError, 2, "internal")])
+def test_a_stopped_run_is_no_finding_and_can_be_resumed(dump, tmp_path, monkeypatch, capsys, error, status, hint):
+    with monkeypatch.context() as patch:
+        fail_after_one_case(patch, error)
+        assert main(["run", dump, "-o", "out"]) == status
+    assert hint in capsys.readouterr().err
+    assert main(["run", dump, "-o", "out", "--resume"]) == 1
+    assert statuses(result_file(tmp_path / "out")) == ALL
+
+
+@pytest.mark.parametrize(
+    "words", ["acc_check", "multi_acc_check -d 0 1 -n 2", "-f pytorch run_ut -f -j", "-f mindspore multi_run_ut -d 3"]
+)
+def test_msprobes_command_lines(dump, tmp_path, words):
+    assert main([*words.split(), "-api_info", dump]) == 1
+    assert statuses(result_file(tmp_path)) == ALL
+
+
+@pytest.mark.parametrize("section", ["acc_check", "run_ut"])
+def test_msprobes_black_list_beats_its_white_list(dump, tmp_path, section):
+    lists = {"white_list": ["exp", "sin"], "black_list": ["sin"], "error_data_path": "./"}
+    (tmp_path / "config.json").write_text(json.dumps({"task": "statistics", section: lists}), encoding="utf-8-sig")
+    assert main(["acc_check", "-api_info", dump, "-config", "config.json"]) == 0
+    assert statuses(result_file(tmp_path)) == {"Mint.exp.0": "pass", "Mint.sin.0": "SKIP", "Mint.cos.0": "SKIP"}
+
+
+def test_csv_path_finishes_an_interrupted_or_shortened_run(dump, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        fail_after_one_case(patch, KeyboardInterrupt)
+        assert main(["acc_check", "-api_info", dump, "-o", "out"]) == 130
+    path = result_file(tmp_path / "out")
+    for _ in range(2):
+        assert main(["acc_check", "-api_info", dump, "-csv_path", str(path)]) == 1
+        assert statuses(result_file(tmp_path / "out")) == ALL
+        path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:2]))
+
+
+def test_csv_path_completes_a_file_of_msprobes(dump, tmp_path):
+    result, details = (tmp_path / f"accuracy_checking_{kind}_20250101000000.csv" for kind in ("result", "details"))
+    result.write_text("API Name,Forward Test Success,Backward Test Success,Message\nMint.exp.0,pass,,")
+    details.write_text("API Name,Bench Dtype,Tested Dtype,Shape,Cosine,MaxAbsErr,MaxRelativeErr,Status,Message\n")
+    assert main(["acc_check", "-api_info", dump, "-csv_path", result.name]) == 1
+    assert [line.split(",")[0] for line in result.read_text().splitlines()[1:]] == list(ALL)
+    assert [line[:8] for line in details.read_text().splitlines()[1:]] == ["Mint.sin", "Mint.cos"]
+
+
+def test_msprobes_old_error_data_stays_as_it_is(dump, tmp_path):
+    (tmp_path / "error_data").mkdir()
+    (tmp_path / "error_data" / "Mint.sin.0.forward.input.0.npy").write_text("old")
+    assert main(["acc_check", "-api_info", dump, "-save_error_data"]) == 1
+    assert list(tmp_path.glob("error_data_*/Mint.sin.0.forward.input.0.npy"))
+    assert [path.read_text() for path in (tmp_path / "error_data").iterdir()] == ["old"]
