@@ -14,8 +14,6 @@ from bench_functions.counterparts import ops
 from bench_functions.mint import LOSS_PARAMETERS
 from bench_functions.pytorch import OPERATORS, namesakes
 
-Counterpart = tuple[str, Arguments] | None
-
 _ALIASES = {
     "absolute": "abs",
     "concatenate": "cat",
@@ -34,7 +32,6 @@ _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "split_size": "split_size_or_
 _PLACEMENT = ("device", "inplace", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad")
 _METHODS = """__bool__ __getitem__ __setitem__ bfloat16 bool byte contiguous double float half index_put int long
     masked_scatter short sum_to_size to type_as""".split()  # noqa: SIM905
-_FUSED = {"npu_add_rms_norm": "add_rms_norm", "npu_fast_gelu": "fast_gelu", "npu_swiglu": "swiglu"}
 
 
 def to_mindspore(name: str, arguments: Arguments) -> Counterpart:
@@ -50,10 +47,6 @@ def to_mindspore(name: str, arguments: Arguments) -> Counterpart:
     return found if found and lookup("mindspore", found[0]) else None
 
 
-def _call(name: str, *args: Any, **kwargs: Any) -> Counterpart:
-    return name, Arguments(list(args), kwargs)
-
-
 def _packed(sizes: tuple[Any, ...], named: dict[str, Any]) -> tuple[int, ...]:
     """`view(2, 3)`, `view((2, 3))` and `view(size=(2, 3))` alike."""
     sizes = (*sizes, *named.values())
@@ -61,15 +54,15 @@ def _packed(sizes: tuple[Any, ...], named: dict[str, Any]) -> tuple[int, ...]:
 
 
 def _with_sizes(name: str) -> Callable[..., Counterpart]:
-    return lambda input, *sizes, **named: _call(name, input, _packed(sizes, named))
+    return lambda input, *sizes, **named: call_of(name, input, _packed(sizes, named))
 
 
 def _filled(name: str) -> Callable[..., Counterpart]:
-    return lambda *sizes, dtype=None, **named: _call(name, _packed(sizes, named), dtype=dtype)
+    return lambda *sizes, dtype=None, **named: call_of(name, _packed(sizes, named), dtype=dtype)
 
 
 def _filled_like(name: str) -> Callable[..., Counterpart]:
-    return lambda input, *sizes, dtype=None, **named: _call(name, _packed(sizes, named), dtype=dtype or input.dtype)
+    return lambda input, *sizes, dtype=None, **named: call_of(name, _packed(sizes, named), dtype=dtype or input.dtype)
 
 
 def _deviation(name: str) -> Callable[..., Counterpart]:
@@ -79,51 +72,46 @@ def _deviation(name: str) -> Callable[..., Counterpart]:
         if isinstance(dim, bool):
             dim, unbiased = None, dim
         correction = unbiased if correction is None else correction
-        return _call(name, input, dim, correction=int(correction), keepdim=keepdim) if correction % 1 == 0 else None
+        return call_of(name, input, dim, correction=int(correction), keepdim=keepdim) if correction % 1 == 0 else None
 
     return translate
 
 
 def _view(input: Tensor, *sizes: Any, **named: Any) -> Counterpart:
     shape = _packed(sizes, named)
-    return _call("Tensor.view" if shape and isinstance(shape[0], torch.dtype) else "Mint.reshape", input, shape)
+    return call_of("Tensor.view" if shape and isinstance(shape[0], torch.dtype) else "Mint.reshape", input, shape)
 
 
 def _expand(input: Tensor, *sizes: Any, **named: Any) -> Counterpart:
     shape = _packed(sizes, named)
     kept = (1,) * (len(shape) - input.ndim) + tuple(input.shape)
-    return _call("Mint.broadcast_to", input, tuple(old if new == -1 else new for new, old in zip(shape, kept)))  # noqa: B905
+    return call_of("Mint.broadcast_to", input, tuple(old if new == -1 else new for new, old in zip(shape, kept)))  # noqa: B905
 
 
 def _squeeze(input: Tensor, *dims: Any, **named: Any) -> Counterpart:
     axes = _packed(dims, named) if dims or named else tuple(range(input.ndim))
-    return _call("Mint.squeeze", input, axes) if axes else _call("Mint.reshape", input, tuple(input.shape))
+    return call_of("Mint.squeeze", input, axes) if axes else call_of("Mint.reshape", input, tuple(input.shape))
 
 
 def _unflatten(input: Tensor, dim: int, sizes: tuple[int, ...]) -> Counterpart:
-    return _call("Mint.reshape", input, tuple(input.unflatten(dim, sizes).shape))
+    return call_of("Mint.reshape", input, tuple(input.unflatten(dim, sizes).shape))
 
 
 def _scatter(input: Tensor, dim: int, index: Tensor, src: Any = None, value: Any = None) -> Counterpart:
-    return _call("Mint.scatter", input, dim, index, value if src is None else src)
+    return call_of("Mint.scatter", input, dim, index, value if src is None else src)
 
 
 def _norm(input: Tensor, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Counterpart:
-    return _call("Mint.norm", input, 2 if p is None else p, dim, keepdim, dtype=dtype)
-
-
-def _rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: Any = None) -> Counterpart:
-    gamma = input.new_ones(normalized_shape) if weight is None else weight
-    return _call("Functional.rms_norm", input, gamma, torch.finfo(input.dtype).eps if eps is None else eps)
+    return call_of("Mint.norm", input, 2 if p is None else p, dim, keepdim, dtype=dtype)
 
 
 def _sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Counterpart:
-    return _call("Mint.sort", input, dim=dim, descending=descending, stable=bool(stable))
+    return call_of("Mint.sort", input, dim=dim, descending=descending, stable=bool(stable))
 
 
 def _softmax(name: str) -> Callable[..., Counterpart]:
     def translate(input: Tensor, dim: int | None = None, dtype: Any = None, _stacklevel: int = 0) -> Counterpart:
-        return _call(name, input, int(input.ndim not in (0, 1, 3)) if dim is None else dim, dtype=dtype)
+        return call_of(name, input, int(input.ndim not in (0, 1, 3)) if dim is None else dim, dtype=dtype)
 
     return translate
 
@@ -134,34 +122,35 @@ _FUNCTIONS: dict[str, Callable[..., Counterpart]] = {
     **{f"new_{name}": _filled_like(f"Mint.{name}") for name in ("empty", "ones", "zeros")},
     **{name: _deviation(f"Mint.{name}") for name in ("std", "std_mean", "var", "var_mean")},
     **{name: _softmax(f"MintFunctional.{name}") for name in ("log_softmax", "softmax")},
-    **dict.fromkeys(("reshape_as", "view_as"), lambda input, other: _call("Mint.reshape", input, tuple(other.shape))),
+    **dict.fromkeys(("reshape_as", "view_as"), lambda input, other: call_of("Mint.reshape", input, tuple(other.shape))),
     **dict.fromkeys(("broadcast_to", "expand"), _expand),
-    "clamp_max": lambda input, max: _call("Mint.clamp", input, None, max),
-    "clamp_min": lambda input, min: _call("Mint.clamp", input, min, None),
+    "clamp_max": lambda input, max: call_of("Mint.clamp", input, None, max),
+    "clamp_min": lambda input, min: call_of("Mint.clamp", input, min, None),
     **{
-        name: lambda *tensors, name=name: _call(f"Functional.{name}", *tensors)
+        name: lambda *tensors, name=name: call_of(f"Functional.{name}", *tensors)
         for name in ("block_diag", "cartesian_prod")
     },
-    "dot": lambda input, tensor: _call("Mint.dot", input, tensor),
-    "einsum": lambda equation, *operands: _call("Mint.einsum", equation, *_packed(operands, {})),
-    "embedding": lambda weight, indices, padding_idx=-1, *_: _call(
+    "dot": lambda input, tensor: call_of("Mint.dot", input, tensor),
+    "einsum": lambda equation, *operands: call_of("Mint.einsum", equation, *_packed(operands, {})),
+    "embedding": lambda weight, indices, padding_idx=-1, *_: call_of(
         "MintFunctional.embedding", indices, weight, None if padding_idx < 0 else padding_idx
     ),
     "expand_as": lambda input, other: _expand(input, tuple(other.shape)),
-    "constant_pad_nd": lambda input, pad, value=0: _call("MintFunctional.pad", input, pad, "constant", value),
-    "new_full": lambda input, size, fill_value, dtype=None: _call(
+    "constant_pad_nd": lambda input, pad, value=0: call_of("MintFunctional.pad", input, pad, "constant", value),
+    "new_full": lambda input, size, fill_value, dtype=None: call_of(
         "Mint.full", size, fill_value, dtype=dtype or input.dtype
     ),
-    "nansum": lambda input, dim=None, keepdim=False, dtype=None: _call("Mint.nansum", input, dim, keepdim, dtype=dtype),
+    "nansum": lambda input, dim=None, keepdim=False, dtype=None: call_of(
+        "Mint.nansum", input, dim, keepdim, dtype=dtype
+    ),
     "norm": _norm,
-    "qr": lambda input, some=True, mode=None: _call(
+    "qr": lambda input, some=True, mode=None: call_of(
         "Mint.linalg.qr", input, mode or {True: "reduced", False: "complete"}.get(some, some)
     ),
-    "rms_norm": _rms_norm,
-    "rot90": lambda input, k=1, dims=(0, 1): _call("Functional.rot90", input, k, dims),
-    "tensordot": lambda a, b, dims=2: _call("Functional.tensor_dot", a, b, dims),
+    "rot90": lambda input, k=1, dims=(0, 1): call_of("Functional.rot90", input, k, dims),
+    "tensordot": lambda a, b, dims=2: call_of("Functional.tensor_dot", a, b, dims),
     "repeat": _with_sizes("Mint.tile"),
-    "rsub": lambda input, other, alpha=1: _call("Mint.sub", other, input, alpha=alpha),
+    "rsub": lambda input, other, alpha=1: call_of("Mint.sub", other, input, alpha=alpha),
     "scatter": _scatter,
     "sort": _sort,
     "squeeze": _squeeze,
@@ -212,7 +201,7 @@ def _method(name: str, call: Arguments) -> Counterpart:
         return f"Tensor.{name}", call
     if name == "where":
         condition, other = call.get(1, "condition"), call.get(2, "other")
-        return _call("Mint.where", condition, call.args[0], other)
+        return call_of("Mint.where", condition, call.args[0], other)
     if name == "polygamma":
         return _function(name, Arguments(call.args[::-1], call.kwargs))
     if not name.startswith("__"):
@@ -248,7 +237,3 @@ def _layer(name: str, call: Arguments) -> Counterpart:
     if name in LOSS_PARAMETERS and not given.keys() <= set(LOSS_PARAMETERS[name].split()):
         return None
     return None if "antialias" in given else (f"MintFunctional.{name}", Arguments(required, given))
-
-
-def _fused(name: str, call: Arguments) -> Counterpart:
-    return (f"Functional.{_FUSED[name]}", call) if name in _FUSED else None

@@ -18,7 +18,7 @@ _AS_IN_TORCH = """abs acos acosh addbmm addcdiv addcmul addmm addmv allclose ama
     erfinv exp exp2 expm1 fix flatten flip float_power floor frac full full_like gcd histc hstack imag index_add
     index_select inverse isclose isfinite isinf isneginf item kthvalue lerp linspace log log10 log1p log2 logaddexp
     logaddexp2 logical_not logsumexp masked_select matmul max mean meshgrid min mm mv nan_to_num nansum narrow neg
-    negative nonzero ones ones_like outer permute polar ravel real reciprocal repeat_interleave reshape round rsqrt
+    negative nonzero ones ones_like outer permute polar ravel real reciprocal reshape round rsqrt
     select sigmoid sign sin sinc sinh softmax sort split sqrt square stack std std_mean sum swapaxes t tan tanh tile
     topk trace transpose tril triu trunc unbind unique unique_consecutive unsqueeze var var_mean vdot where xlogy zeros
     zeros_like"""
@@ -69,6 +69,11 @@ def _number_source(arguments: Arguments) -> None:
         renamed(src="value")(arguments)
 
 
+def _listed_repeats(arguments: Arguments) -> None:
+    if isinstance(repeats := arguments.get(1, "repeats"), (tuple, list)):
+        arguments.set(torch.tensor(repeats, device=INPUT(arguments).device), 1, "repeats")
+
+
 def _arange(start: float = 0, end: float | None = None, step: float = 1, *, dtype: Any = None) -> torch.Tensor:
     return torch.arange(*((0, start) if end is None else (start, end)), step, dtype=dtype)
 
@@ -116,6 +121,7 @@ _MINT: Table = {
     "norm": FACTS["norm"],
     "pow": adapted(FACTS["pow"], tensor_operands(INPUT, Arg(1, "exponent"))),
     "prod": derive(FACTS["prod"], reference=_prod),
+    "repeat_interleave": adapted(FACTS["repeat_interleave"], _listed_repeats),
     "roll": adapted(FACTS["roll"], by_keyword(1, "shifts dims")),
     "scatter": adapted(FACTS["scatter"], wide(INDEX), _number_source),
     "searchsorted": adapted(FACTS["searchsorted"], renamed(values="input"), wide(Arg(None, "sorter"))),
