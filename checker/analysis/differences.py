@@ -1,9 +1,10 @@
 """The answer of `apicheck config` and `apicheck checkpoints`: one table, with the worst row first."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from checker.reports.folder import SUMMARY, results_folder, write_json
 from checker.reports.pages import write_page
@@ -13,6 +14,26 @@ from checker.reports.text import one_line
 ROWS_ON_TERMINAL = 20
 ROWS_ON_PAGE = 1000
 _CELL_WIDTH = 80
+
+Name = TypeVar("Name", bound=Hashable)
+
+
+def pair_up(
+    a: Iterable[Name], b: Iterable[Name], *keys: Callable[[Name], Hashable]
+) -> list[tuple[Name | None, Name | None]]:
+    """Pairs by each key in turn, in order where both sides have as many with one key. What is left pairs with None."""
+    pairs: dict[Name, Name | None] = dict.fromkeys(a)
+    left = dict.fromkeys(b)
+    for key in keys:
+        groups: dict[Hashable, tuple[list[Name], list[Name]]] = defaultdict(lambda: ([], []))
+        for side, names in enumerate(([name for name, other in pairs.items() if other is None], left)):
+            for name in names:
+                groups[key(name)][side].append(name)
+        for ours, theirs in groups.values():
+            for name, other in zip(ours, theirs, strict=True) if len(ours) == len(theirs) else ():
+                pairs[name] = other
+                del left[other]
+    return [*pairs.items(), *((None, name) for name in left)]
 
 
 @dataclass

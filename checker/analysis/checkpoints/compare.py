@@ -12,7 +12,7 @@ import torch
 from checker.analysis.checkpoints.names import is_training_state, plain_name
 from checker.analysis.checkpoints.reader import read_checkpoint, reading
 from checker.analysis.checkpoints.stored import Stored, same_bits
-from checker.analysis.differences import Differences
+from checker.analysis.differences import Differences, pair_up
 from checker.errors import InputError, OptionError
 from checker.reports.text import count
 from checker.scoring.blocks import widened
@@ -59,7 +59,7 @@ def compare_checkpoints(first: Path, second: Path, tolerance: float = 0.0) -> Di
         if left_out := len(tensors) - len(sides[-1].tensors):
             notes.append(f"Left out of {label}: {count(left_out, 'tensor')} of optimizer, scheduler or random state.")
     a, b = sides
-    pairs = _by_name(a, b)
+    pairs = {name: other for name, other in pair_up(a.tensors, b.tensors, str, plain_name) if name and other}
     renamed = dict(_by_value(a, b, pairs))
     rows = [_compare(a, b, name, other, name in renamed, tolerance) for name, other in (pairs | renamed).items()]
     for side, label, paired in ((a, "A", {*pairs, *renamed}), (b, "B", {*pairs.values(), *renamed.values()})):
@@ -75,16 +75,6 @@ def compare_checkpoints(first: Path, second: Path, tolerance: float = 0.0) -> Di
         )
     same = [row for row in rows if row.status == "same"]
     return Differences("checkpoints", (first, second), verdict, HEADER, findings, same, notes)
-
-
-def _by_name(a: _Side, b: _Side) -> dict[str, str]:
-    pairs = {name: name for name in a.tensors if name in b.tensors}
-    spellings: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
-    for index, side in enumerate((a, b)):
-        for name in side.tensors:
-            if name not in pairs:
-                spellings[plain_name(name)][index].append(name)
-    return pairs | {ours[0]: theirs[0] for ours, theirs in spellings.values() if len(ours) == len(theirs) == 1}
 
 
 def _by_value(a: _Side, b: _Side, pairs: dict[str, str]) -> Iterator[tuple[str, str]]:

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import torch
-
 from checker.analysis.checkpoints.pickles import TorchFile
 from checker.analysis.checkpoints.stored import Opener, Stored, dtype_named, opener_of, stored_at
 from checker.errors import LimitError

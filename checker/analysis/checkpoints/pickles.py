@@ -75,9 +75,9 @@ class _InertUnpickler(pickle._Unpickler):  # the C one allocates a memo as large
     def find_class(self, module: str, name: str) -> type:
         return type(name, (Record,), {})
 
-    def persistent_load(self, identity: Any) -> _Storage | None:
-        if identity[0] != "storage":  # the legacy format keeps the source text of modules this way
-            return None
+    def persistent_load(self, identity: Any) -> Any:
+        if identity[0] == "module":  # the legacy format keeps a module's class this way, with its source text
+            return identity[1]
         _, kind, key, _, count, *_ = identity
         dtype = _STORAGE_DTYPES[kind.__name__]
         return self.storages.setdefault(key, _Storage(dtype, count * dtype.itemsize))

@@ -1,0 +1,226 @@
+"""Lists what differs between two snapshots, the most suspicious first."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from checker.analysis.checkpoints.names import plain_name
+from checker.analysis.differences import Differences, pair_up
+from checker.analysis.snapshots import GPU_VARIABLES, NUMERIC_VARIABLES, RandomSite, Rank, Tensor, read_snapshot
+from checker.errors import InputError
+from checker.reports.text import count
+
+HEADER = ("Suspicion", "Area", "Name", "A", "B", "Ranks")
+LEVELS = ("high", "medium", "low", "none")  # "none" is bookkeeping, and counts only with --strict
+AREAS = ("hyperparameter", "layer", "switch", "environment", "weight", "batch", "random", "package")  # causes first
+ABSENT = "(not set)"
+
+_CORE_PACKAGES = re.compile(
+    r"python|cann|driver|numpy|torch.*|mindspore|mindspeed.*|mindformers|msadapter|megatron.*|deepspeed|transformers"
+    r"|tokenizers|datasets|peft|accelerate|apex|triton.*|flash-attn.*|transformer-engine.*|nvidia-(cudnn|cublas|nccl).*"
+)
+_BOOKKEEPING = re.compile(
+    r"(^|_)(out|output|save|log|logging|tensorboard|tb|cache|work|results?|snapshot)(_(dir|path|file|folder))?$"
+    r"|(^|_)(port|addr|host|hostname|ifname|rank|wandb|rdzv|(run|job|exp|experiment)_(name|id))(_|$)"
+    r"|^torchelastic|^ms_(node_id|role)$|^(ascend|torchinductor)_.*(_id|_dir|log_path)$"
+)
+_NUMERIC_SETTINGS = re.compile(
+    r"(^|_)(lr|seed|batch|accumulation|eps|beta\d?s?|decay|momentum|dropout|clip|warmup|[bf][fp](8|16|32)|dtype|precision"
+    r"|scale|optimizer|init|seq|norm|shuffle|layers|hidden|heads|parallel|rope|rotary|loss|data|dataset|tokenizer)(_|$)"
+)
+_ALIASES = {
+    alias: names.split()[0]
+    for names in (
+        "lr learning_rate base_lr max_lr",
+        "min_lr lr_end end_lr min_learning_rate",
+        "weight_decay wd",
+        "micro_batch_size mbs per_device_train_batch_size train_micro_batch_size_per_gpu",
+        "global_batch_size gbs train_batch_size",
+        "batch_size bs",
+        "gradient_accumulation_steps grad_acc_steps grad_accum_steps",
+        "clip_grad max_grad_norm gradient_clipping grad_clip",
+        "seq_length seq_len max_seq_length max_seq_len sequence_length",
+        "num_layers num_hidden_layers n_layer",
+        "hidden_size n_embd d_model",
+        "num_attention_heads num_heads n_head",
+        "ffn_hidden_size intermediate_size",
+        "num_query_groups num_key_value_heads n_kv_heads",
+        "norm_epsilon rms_norm_eps layer_norm_eps layer_norm_epsilon layernorm_epsilon",
+        "rotary_base rope_theta",
+        "eps adam_eps adam_epsilon",
+        "beta1 adam_beta1",
+        "beta2 adam_beta2",
+        "lr_warmup_iters warmup_steps warmup_iters",
+        "train_iters max_steps",
+        "lr_decay_style lr_scheduler_type",
+        "tensor_model_parallel_size tp model_parallel",
+        "pipeline_model_parallel_size pp pipeline_stage",
+        "seed random_seed",
+    )
+    for alias in names.split()
+}
+
+
+class Row(NamedTuple):
+    suspicion: str
+    area: str
+    name: str
+    a: str
+    b: str
+    ranks: str = ""
+
+
+def compare_snapshots(first: Path, second: Path, strict: bool = False) -> Differences:
+    a, b = read_snapshot(first), read_snapshot(second)
+    if not (common := sorted(a.ranks.keys() & b.ranks.keys())):
+        raise InputError(f"{first} and {second} have no rank in common")
+    ranks_of: dict[Row, list[int]] = defaultdict(list)
+    if a.world_size != b.world_size:
+        ranks_of[Row("high", "hyperparameter", "world size", str(a.world_size), str(b.world_size))] = []
+    for rank in sorted(a.ranks.keys() ^ b.ranks.keys()) if a.world_size == b.world_size else ():
+        ranks_of[Row("low", "switch", "rank", *(_taken(rank in side.ranks) for side in (a, b)))].append(rank)
+    for rank in common:
+        for row in dict.fromkeys(_compare(a.ranks[rank], b.ranks[rank])):
+            ranks_of[row].append(rank)
+    several = max(a.world_size, b.world_size) > 1
+    rows = [row._replace(ranks=" ".join(map(str, ranks)) * several) for row, ranks in ranks_of.items()]
+    rows.sort(key=lambda row: (LEVELS.index(row.suspicion), AREAS.index(row.area)))
+    findings = [row for row in rows if strict or row.suspicion != "none"]
+    notes = [
+        f"Neither snapshot holds {what}, so they were not compared."
+        for what in ("weights", "batches")
+        if not any(getattr(rank, what) for side in (a, b) for rank in side.ranks.values())
+    ]
+    if others := rows[len(findings) :]:
+        notes.append(f"Not counted: {count(len(others), 'difference')} in output paths, addresses and run names.")
+    verdict = f"The set-ups have {count(len(findings), 'difference')}." if findings else "The set-ups agree."
+    return Differences("config", (first, second), verdict, HEADER, findings, others, notes)
+
+
+def _taken(present: bool) -> str:
+    return "in the snapshot" if present else "missing"
+
+
+def _compare(a: Rank, b: Rank) -> Iterator[Row]:
+    yield from _hyperparameters(a, b)
+    for name, x, y in _changed(a.layers, b.layers, plain_name):
+        if ABSENT not in (x, y):
+            yield Row("high", "layer", name, x, y)
+    for name, x, y in _changed(a.switches, b.switches):
+        is_mild = ABSENT in (x, y) or name in ("machine", "torch.num_threads")
+        yield Row("low" if is_mild else "high", "switch", name, x, y)
+    for name, x, y in _changed(a.environment, b.environment, lambda name: GPU_VARIABLES.get(name, name)):
+        level = (
+            "high" if name.split()[0] in NUMERIC_VARIABLES else "none" if _BOOKKEEPING.search(name.lower()) else "low"
+        )
+        yield Row(level, "environment", name, x, y)
+    yield from _tensors("weight", a.weights, b.weights)
+    yield from _tensors("batch", a.batches, b.batches)
+    yield from _random(a.random, b.random)
+    for name, x, y in _changed(a.packages, b.packages, is_text=True):
+        yield Row("medium" if _CORE_PACKAGES.fullmatch(name) else "low", "package", name, x, y)
+
+
+def _changed(
+    a: Mapping[str, Any], b: Mapping[str, Any], plain: Callable[[str], str] = str, is_text: bool = False
+) -> Iterator[tuple[str, Any, Any]]:
+    for ours, theirs in pair_up(a, b, str, plain):
+        x, y = ABSENT if ours is None else a[ours], ABSENT if theirs is None else b[theirs]
+        if x != y and (is_text or _meaning(x) != _meaning(y)):
+            yield " / ".join(dict.fromkeys(filter(None, (ours, theirs)))), x, y
+
+
+def _meaning(text: str) -> tuple[object, ...]:
+    """1e-4 is 0.0001, `True` is `true` and 1, and `[0.9, 0.95]` is `0.9,0.95`."""
+    words = {"true": 1, "yes": 1, "on": 1, "false": 0, "no": 0, "off": 0, "none": None, "null": None, "~": None}
+    items: list[object] = []
+    for item in re.split(r"[,\s]+", text.strip("[] ")):
+        try:
+            items.append(Decimal(item) if Decimal(item).is_finite() else item.lower())
+        except InvalidOperation:
+            items.append(words.get(item.lower(), item))
+    return tuple(items)
+
+
+def _spelling(name: str) -> str:
+    return name.lower().replace("-", "_")
+
+
+def _leaf(name: str) -> str:
+    last = re.sub(r" #\d+$", "", _spelling(name)).rpartition(".")[2]
+    return _ALIASES.get(last, last)
+
+
+def _hyperparameters(a: Rank, b: Rank) -> Iterator[Row]:
+    """Settings pair up by source and name, then by name in any source, then by the meaning of the name's last part."""
+    x, y = ({(s, name): v for s, values in r.hyperparameters.items() for name, v in values.items()} for r in (a, b))
+    held = [{(_leaf(name), _meaning(value), source) for (source, name), value in side.items()} for side in (x, y)]
+    keys = (
+        lambda key: key,
+        lambda key: _spelling(key[1]),
+        lambda key: (key[0], _leaf(key[1])),
+        lambda key: _leaf(key[1]),
+    )
+    for ours, theirs in pair_up(x, y, *keys):
+        source, name = ours or theirs or ("", "")
+        values = ABSENT if ours is None else x[ours], ABSENT if theirs is None else y[theirs]
+        if ours and theirs:
+            if _meaning(values[0]) == _meaning(values[1]):
+                continue
+        else:  # no difference if the other run has the same setting from another source
+            other, meaning = (b, _meaning(values[0])) if ours else (a, _meaning(values[1]))
+            if any((_leaf(name), meaning, s) in held[bool(ours)] for s in other.hyperparameters if s != source):
+                continue
+        is_numeric = _NUMERIC_SETTINGS.search(_leaf(name)) or source == "optimizer"
+        level = LEVELS[(not is_numeric) + (not (ours and theirs))]
+        if (
+            not is_numeric
+            and (_BOOKKEEPING.search(_leaf(name)) or "wandb" in name.lower())
+            and "lora" not in name.lower()
+        ):
+            level = "none"
+        label = " / ".join(dict.fromkeys(f"{key[0]}: {key[1]}" for key in (ours, theirs) if key))
+        yield Row(level, "hyperparameter", label, *values)
+
+
+def _tensors(area: str, a: dict[str, Tensor], b: dict[str, Tensor]) -> Iterator[Row]:
+    """Tensors differ by the hundred when a seed does, so only the first few rank high."""
+
+    def describe(tensor: Tensor | None) -> str:
+        if tensor is None:
+            return "(missing)"
+        return f"{tensor.dtype}{tensor.shape} norm {tensor.norm:.7g} mean {tensor.mean:.4g} #{tensor.digest[:6]}"
+
+    pairs = [
+        (ours or theirs or "", a.get(ours or ""), b.get(theirs or ""))
+        for ours, theirs in pair_up(a, b, str, plain_name)
+    ]
+    changed = [
+        (name, x, y)
+        for name, x, y in pairs
+        if not (x and y and (x.digest, x.shape, x.dtype) == (y.digest, y.shape, y.dtype))
+    ]
+    for index, (name, x, y) in enumerate(changed):
+        more = f" (and {len(changed) - 3:,} more of {len(pairs):,})" if index == 2 and len(changed) > 3 else ""
+        yield Row("high" if index < 3 else "low", area, name + more, describe(x), describe(y))
+
+
+def _random(a: list[RandomSite], b: list[RandomSite]) -> Iterator[Row]:
+    """Sites pair up by what stays when code is moved or edited; those alike pair up in the order of their lines."""
+    x, y = ({(s.api, s.file, s.function, s.code, s.line): s.count for s in side} for side in (a, b))
+    keys = (
+        lambda site: site[:4],
+        lambda site: (site[0], site[2], site[3]),
+        lambda site: site[:3],
+        lambda site: (site[0], site[2]),
+        lambda site: (site[0], site[3]),
+    )
+    for ours, theirs in pair_up(x, y, *keys):
+        counts = x[ours] if ours else 0, y[theirs] if theirs else 0
+        if counts[0] != counts[1]:
+            sites = [site for site in (ours, theirs) if site]
+            places = " / ".join(dict.fromkeys(f"{file}:{line} in {function}" for _, file, function, _, line in sites))
+            yield Row("medium", "random", f"{sites[0][0]} at {places}", *(count(number, "call") for number in counts))

@@ -1,0 +1,82 @@
+"""The snapshot file: `checker.snapshot` writes it and `apicheck config` reads it."""
+
+import json
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from checker.errors import InputError, LimitError
+
+FORMAT = "apicheck snapshot"
+VERSION = 1
+MAX_BYTES = 512 << 20
+
+# The variables that are known to change results, and which ones mean the same on a GPU.
+NUMERIC_VARIABLES = frozenset(
+    """HCCL_DETERMINISTIC HCCL_ALGO HCCL_OP_EXPANSION_MODE HCCL_INTRA_ROCE_ENABLE HCCL_INTRA_PCIE_ENABLE
+    LCCL_DETERMINISTIC CLOSE_MATMUL_K_SHIFT ATB_LLM_LCOC_ENABLE ATB_MATMUL_SHUFFLE_K_ENABLE ASCEND_LAUNCH_BLOCKING
+    INF_NAN_MODE_ENABLE INF_NAN_MODE_FORCE_DISABLE MS_ASCEND_CHECK_OVERFLOW_MODE NCCL_DETERMINISTIC NCCL_ALGO NCCL_PROTO
+    CUDA_LAUNCH_BLOCKING CUBLAS_WORKSPACE_CONFIG NVIDIA_TF32_OVERRIDE TORCH_ALLOW_TF32_CUBLAS_OVERRIDE
+    NVTE_ALLOW_NONDETERMINISTIC_ALGO NVTE_FLASH_ATTN NVTE_FUSED_ATTN MKL_CBWR ONEDNN_DEFAULT_FPMATH_MODE
+    ATEN_CPU_CAPABILITY""".split()  # noqa: SIM905
+)
+GPU_VARIABLES = {
+    "NCCL_DETERMINISTIC": "HCCL_DETERMINISTIC",
+    "NCCL_ALGO": "HCCL_ALGO",
+    "CUDA_LAUNCH_BLOCKING": "ASCEND_LAUNCH_BLOCKING",
+    "CUDA_VISIBLE_DEVICES": "ASCEND_RT_VISIBLE_DEVICES",
+}
+
+
+class Tensor(BaseModel):
+    shape: list[int]
+    dtype: str
+    digest: str
+    mean: float
+    norm: float
+
+
+class RandomSite(BaseModel):
+    api: str
+    file: str
+    function: str
+    line: int
+    code: str
+    count: int
+
+
+class Rank(BaseModel):
+    environment: dict[str, str]
+    packages: dict[str, str]
+    switches: dict[str, str]
+    hyperparameters: dict[str, dict[str, str]]  # by source
+    layers: dict[str, str]
+    weights: dict[str, Tensor]
+    batches: dict[str, Tensor]
+    random: list[RandomSite]
+
+
+class SnapshotFile(BaseModel):
+    world_size: int
+    ranks: dict[int, Rank]
+
+
+def read_snapshot(path: Path) -> SnapshotFile:
+    try:
+        with path.open("rb") as file:
+            if path.stat().st_size > MAX_BYTES:
+                raise LimitError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a snapshot")
+            content = json.loads(file.read(MAX_BYTES))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a snapshot from checker.snapshot, or is damaged: {error}") from None
+    if not isinstance(content, dict) or content.get("format") != FORMAT or not isinstance(content.get("version"), int):
+        raise InputError(f"{path} is not a snapshot from checker.snapshot")
+    if content["version"] > VERSION:
+        raise InputError(f"{path} is a snapshot of version {content['version']}; upgrade apicheck to read it")
+    try:
+        return SnapshotFile.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None

@@ -1,0 +1,218 @@
+"""A PyTorch job: on one device, or under DDP, FSDP or FSDP2."""
+
+import inspect
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from checker.errors import OptionError
+from checker.training.frameworks.base import Framework
+from checker.training.monitor.batches import Batches
+from checker.training.monitor.job import Job
+from checker.training.monitor.measurements import Key
+from checker.training.monitor.sharding import Leaf, find_weights
+from checker.training.patches import Patches
+from checker.training.wrapping import wrap
+
+
+class PyTorchJob(Job):
+    xp = torch
+    measurements_type = Batches
+    measured: Batches
+
+    def __init__(self, framework: Framework, chunks: Sequence[Any], optimizer: Any, micro_batches: int) -> None:
+        super().__init__(framework, chunks)
+        self._optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate and Lightning wrap it
+        self._micro_batches = micro_batches
+        self._weights, self._leaves = find_weights(chunks, self.name_of, self.paths)
+        if not isinstance(self._optimizer, torch.optim.Optimizer):
+            raise OptionError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
+        updated = {id(parameter) for group in self._optimizer.param_groups for parameter in group["params"]}
+        if not any(id(weight.parameter) in updated for weight in self._weights):
+            raise OptionError(
+                "the optimizer updates none of the model's parameters. Give the monitor the wrapped model; "
+                "optimizers that keep master copies, as Megatron's and DeepSpeed's do, are not supported"
+            )
+        self.groups = list(dict.fromkeys(group for weight in self._weights for group in weight.groups))
+        self._latest: dict[str, Key] = {}
+        self._waiting: dict[str, tuple[Key, torch.Tensor]] = {}
+        self._backward_pass = -1
+
+    def name_of(self, chunk: int, path: str) -> str:
+        name = super().name_of(chunk, path)
+        if isinstance(getattr(self.chunks[chunk], "_orig_mod", self.chunks[chunk]), DistributedDataParallel):
+            return f"{chunk}:{name.partition('.')[2]}"
+        return name
+
+    def weight_names(self) -> list[str]:
+        return [weight.name for weight in self._weights]
+
+    def watch_optimizer(self, hooks: ExitStack, before: Callable[[], None], after: Callable[[], None]) -> None:
+        stepped = False
+
+        def enter(_: Any, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+            nonlocal stepped
+            stepped = True
+            closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+            if closure is None:
+                before()
+                return None
+            pending = [before]
+
+            def evaluate() -> Any:  # the gradients do not exist until the closure has run
+                loss = closure()
+                if pending:
+                    pending.pop()()
+                return loss
+
+            return args[:1], kwargs | {"closure": evaluate}
+
+        def step_or_skip(scaled_step: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            nonlocal stepped
+            ours = getattr(optimizer, "optimizer", optimizer) is self._optimizer
+            if ours:
+                stepped, self.is_loss_scaled = False, scaler.is_enabled()
+            result = scaled_step(scaler, optimizer, *args, **kwargs)
+            if ours and not stepped:
+                after()
+            return result
+
+        hooks.callback(self._optimizer.register_step_pre_hook(enter).remove)
+        hooks.callback(self._optimizer.register_step_post_hook(lambda *_: after()).remove)
+        _wrap(hooks, torch.amp.GradScaler, "step", step_or_skip)
+
+    def watch_gradients(self) -> None:
+        for leaf in self._leaves:
+            if not self.chosen.isdisjoint(leaf.parts):
+                leaf.when_made(self.hooks, partial(self._watch_leaf, leaf))
+
+    def _watch_leaf(self, leaf: Leaf, tensor: torch.Tensor) -> None:
+        if self.config.monitor_mbs_grad:
+            handle: Any = self.framework.on_gradient(tensor, partial(self._on_micro_gradient, leaf))
+        else:
+            handle = tensor.register_post_accumulate_grad_hook(partial(self._on_accumulated, leaf))
+        self.hooks.callback(handle.remove)
+
+    def _parts(self, leaf: Leaf, gradient: torch.Tensor) -> Iterator[tuple[Key, torch.Tensor]]:
+        for name, part in leaf.parts.items():
+            if name in self.chosen:
+                yield self.next_key("grad_unreduced", name), gradient if part is None else gradient[part]
+
+    def _on_micro_gradient(self, leaf: Leaf, gradient: torch.Tensor) -> None:
+        for key, part in self._parts(leaf, gradient):
+            self.measured.add(key, part)
+
+    def _on_accumulated(self, leaf: Leaf, tensor: torch.Tensor) -> None:
+        """DDP and FSDP start their reduction right after this hook, and may reduce in place."""
+        if tensor.grad is None:
+            return
+        reduces = leaf.reduces()
+        parts = list(self._parts(leaf, leaf.whole_gradient(tensor.grad) if reduces else tensor.grad))
+        if reduces is False or (reduces is None and 0 < self.calls["passes", ""] < self._micro_batches):
+            return
+        for key, part in parts:
+            if reduces is None:  # any pass may be the step's last
+                if key.name in self._latest:
+                    self.measured.dropped.add(self._latest[key.name])
+                self._latest[key.name] = key
+            if reduces or self.framework.rank() is not None:
+                with self.framework.quietly():
+                    self.measured.add(key, part)
+                continue
+            self._waiting[key.name] = key, part
+            if self._backward_pass != (current := torch._C._current_graph_task_id()):
+                self._backward_pass = current
+                torch.autograd.Variable._execution_engine.queue_callback(self._measure_waiting)
+
+    def _measure_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        with self.framework.quietly():
+            self.measured.add_all(waiting.values())
+
+    def end_backward(self) -> None:
+        self._latest.clear()
+
+    def measure(self, kind: str) -> None:
+        by_groups = defaultdict(list)
+        for weight in self._weights:
+            if weight.name in self.chosen:
+                tensor = weight.parameter.grad if kind == "grad_reduced" else weight.parameter
+                if kind.startswith("exp_avg"):
+                    tensor = self._optimizer.state.get(weight.parameter, {}).get(kind)
+                tensor = tensor if tensor is None or weight.part is None else tensor[weight.part]
+                by_groups[weight.groups, weight.device].append((self.measured.key(kind, weight.name), tensor))
+        for (groups, device), items in by_groups.items():
+            if groups and device:
+                self.measured.add_shards(items, groups, device)
+            else:
+                self.measured.add_all(items)
+
+    def agree(self, value: Any) -> Any:
+        box = [value]
+        for group in self.groups:
+            torch.distributed.broadcast_object_list(box, torch.distributed.get_global_rank(group, 0), group)
+        return box[0]
+
+    def is_differentiating(self) -> bool:
+        return torch.is_grad_enabled()
+
+    def is_recomputing(self) -> bool:
+        return torch._C._current_graph_task_id() != -1
+
+    def arange(self, like: torch.Tensor, length: int) -> torch.Tensor:
+        return torch.arange(length, dtype=torch.float32, device=like.device)
+
+    @contextmanager
+    def in_float32(self, like: torch.Tensor) -> Iterator[None]:
+        with self.framework.quietly(), torch.autocast(like.device.type, enabled=False):
+            yield
+
+    def watch_fused_attention(self) -> None:
+        observers = [self.framework.outside_graphs(self._fused_attention)]
+
+        def attend(original: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+            output = original(*args, **kwargs)
+            for observe in observers:
+                observe(*args, **kwargs)
+            return output
+
+        _wrap(self.hooks, torch.nn.functional, "scaled_dot_product_attention", attend)
+        self.hooks.callback(observers.clear)  # someone else may have wrapped our wrapper
+
+    def _fused_attention(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attn_mask: torch.Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        **_: Any,
+    ) -> None:
+        frame = inspect.currentframe()
+        while frame and id(frame.f_locals.get("self")) not in self.paths:
+            frame = frame.f_back
+        if frame and self.is_training_pass() and type(query) is torch.Tensor and not query.is_nested and query.numel():
+            with self.in_float32(query):
+                bias = None if attn_mask is None else _first_sample(attn_mask)
+                if bias is not None and bias.dtype == torch.bool:
+                    bias = torch.where(bias, 0.0, -math.inf)
+                name, query, key = self.paths[id(frame.f_locals["self"])], _first_sample(query), _first_sample(key)
+                self.measure_attention(name, query, key, causal=is_causal, scale=scale, bias=bias)
+
+
+def _first_sample(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor[(0,) * (tensor.ndim - 3) + (None,) * (3 - tensor.ndim)]
+
+
+def _wrap(hooks: ExitStack, owner: Any, name: str, around: Callable[..., Any]) -> None:
+    patches = Patches()
+    wrap(patches, owner, name, around)
+    hooks.callback(patches.restore)
