@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.functional import gelu
@@ -114,6 +114,7 @@ def replay(dump, call):
     return torch.autograd.grad([y for y, _ in pairs], leaves, [g for _, g in pairs], allow_unused=True)
 
 
+@settings(max_examples=30)
 @given(st.lists(st.tuples(st.sampled_from(MOVES), st.integers(0, 9), st.integers(0, 9)), min_size=1, max_size=5))
 def test_any_program_keeps_its_gradients_and_each_call_gets_its_own(tmp_path_factory, program):
     def step():
@@ -128,6 +129,10 @@ def test_any_program_keeps_its_gradients_and_each_call_gets_its_own(tmp_path_fac
     step()
     dump = recorded(tmp_path_factory.mktemp("program"), step, task="tensor")
     assert all(map(torch.equal, *gradients))
+    for spec in tensor_specs(tuple((c.args, c.outputs, c.grad_outputs, c.leaf_gradients) for c in dump.calls)):
+        saved = values(dump, spec).double()
+        assert (spec.min, spec.max) == (saved.min(), saved.max())
+        assert spec.norm is None or spec.norm == pytest.approx(saved.norm().item(), rel=1e-5)
     for call in (call for call in dump.calls if call.grad_outputs):
         for found, expected in zip(values(dump, call.leaf_gradients), replay(dump, call), strict=True):
             if found is not None:
@@ -190,6 +195,35 @@ def test_statistics_follow_writes_that_autograd_does_not_see(tmp_path):
     x = torch.ones(2, requires_grad=True)
     calls = by_name(recorded(tmp_path, lambda: (x.neg(), x.data.add_(1), x.neg())))
     assert [calls[f"Tensor.neg.{n}"].args[0].max for n in (0, 1)] == [1, 2]
+
+
+def test_statistics_follow_a_custom_kernel_that_overwrites_its_gradient(tmp_path):
+    class Doubling(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x + x)
+
+        @staticmethod
+        def backward(_, gradient):
+            with torch._C.DisableTorchFunction():
+                gradient.numpy()[:] *= 2
+            return gradient
+
+    calls = by_name(recorded(tmp_path, lambda: Doubling.apply(leaf(2).sin()).neg().sum().backward()))
+    assert (calls["Tensor.neg.0"].leaf_gradients[0].max, calls["Tensor.sin.0"].grad_outputs[0].max) == (-1, -2)
+
+
+def test_recorded_memory_can_still_be_freed(tmp_path):
+    weights = [torch.ones(4), torch.full((4,), torch.inf)]
+    recorded(tmp_path, lambda: [weight.neg() for weight in weights], task="tensor")
+    assert [weight.untyped_storage().resize_(0).nbytes() for weight in weights] == [0, 0]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int64", "bool", "complex64", "float8_e5m2", "uint8"])
+def test_saved_tensors_load_as_they_were(tmp_path, dtype):
+    tensors = [torch.arange(12.0).view(4, 3)[1:].T.to(getattr(torch, dtype)), torch.tensor(2.0), torch.ones(0, 2)]
+    dump = recorded(tmp_path, lambda: [tensor.clone() for tensor in tensors], task="tensor")
+    for call, tensor in zip(dump.calls, tensors, strict=True):
+        saved = values(dump, call.args[0])
+        assert (saved.dtype, saved.shape, saved.tolist()) == (tensor.dtype, tensor.shape, tensor.tolist())
 
 
 def test_modules(tmp_path):

@@ -1,5 +1,6 @@
 """PyTorch, on any device."""
 
+import ctypes
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -11,6 +12,8 @@ import torch
 from checker.training.frameworks.base import Framework
 from checker.training.statistics import OnDevice, Pending, Statistics, of_array
 
+_ONES = np.ones(1 << 15, np.float32)
+_MEMORY = ctypes.c_char * (1 << 48)  # one type for all sizes, since ctypes keeps each type for ever
 _NATIVE_FLOATS = (torch.float32, torch.float64)
 _NATIVE_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
@@ -50,6 +53,8 @@ class PyTorch(Framework):
         tensor = local(tensor)
         if not has_values(tensor):
             return Statistics(0)
+        if tensor.dtype is torch.float32 and tensor.is_cpu and zeros_below is None and (found := _of_small(tensor)):
+            return found
         flat = _flatten(tensor.detach() if tensor.requires_grad else tensor)
         if not (count := flat.numel()):
             return Statistics(0)
@@ -113,8 +118,25 @@ def has_values(tensor: torch.Tensor) -> bool:
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
         and torch._C._has_storage(tensor)
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        and (tensor.untyped_storage().nbytes() > 0 or not tensor.numel())
+        and (bool(tensor.untyped_storage().nbytes() and tensor.data_ptr()) or not tensor.numel())
     )
+
+
+def _of_small(tensor: torch.Tensor) -> Statistics | None:
+    """The commonest case by a shorter way: on few elements, torch's dispatch costs more than the arithmetic."""
+    count = tensor.numel()
+    if not 0 < count <= len(_ONES) or not tensor.is_contiguous() or tensor.is_neg():
+        return None
+    array = np.frombuffer(memory_of(tensor), np.float32)
+    low, high = array.item(array.argmin()), array.item(array.argmax())
+    if not 1e-12 < max(high, -low) < 1e16:
+        return None
+    return Statistics(count, low, high, float(array.dot(_ONES[:count])) / count, math.sqrt(array.dot(array)))
+
+
+def memory_of(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a contiguous CPU tensor, valid while it lives."""
+    return memoryview(_MEMORY.from_address(tensor.data_ptr()))[: tensor.nbytes]
 
 
 def _flatten(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ import tempfile
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -31,12 +31,13 @@ from checker.reports.files import write_reports
 from checker.reports.folder import results_folder
 from checker.reports.terminal import format_summary
 from checker.runner.case import Task
-from checker.runner.check import _rows as rows_of
+from checker.runner.check import rows_of
 from checker.runner.check import run_tasks
 from checker.runner.plan import plan_cases
 from checker.runner.pool import WorkerPool
+from checker.runner.reproduce import write_repros
 from checker.training.recorder.encoding import Record
-from checker.training.recorder.keepers import Keeper, save_tensors, write_records
+from checker.training.recorder.keepers import ChoosyKeeper, save_copies, write_records
 
 if TYPE_CHECKING:
     from checker.training.recorder.taps import Tap
@@ -60,6 +61,7 @@ class Checks:
         self._available = psutil.virtual_memory().available / self._ranks
         self.max_held = self._available / 4 if max_held is None else max_held * 2**30
         self.rows: dict[str, list[Row]] = {}  # by the step's folder
+        self.failures: dict[str, Path] = {}  # the dumps that hold some, by the step's folder
         self.kept: Counter[tuple[str, str]] = Counter()
         self._workers = ExitStack()
 
@@ -92,6 +94,8 @@ class Checks:
             rows = [replace(row, name=label.format(step) + row.name) for step in self.rows for row in self.rows[step]]
             versions = {"apicheck": __version__, "torch": version("torch")}
             with results_folder(out, "run") as (folder, timestamp):
+                findings = list(self._findings(label))
+                write_repros(folder, findings, lambda tasks: run_tasks(self._pool, tasks, None))
                 seconds = time.monotonic() - self._started
                 run = Run(
                     self.root.name,
@@ -108,6 +112,14 @@ class Checks:
                 print(format_summary(write_reports(run)), file=sys.stderr)
             return run
 
+    def _findings(self, label: str) -> Iterator[tuple[str, Task, CaseResult]]:
+        for step, path in self.failures.items():
+            results = {row.name: row.result for row in self.rows.get(step, ())}
+            for case in plan_cases([read_dump(path)], self.options).cases:
+                result = results.get(case.call.name)
+                if result and result.status.is_finding and not case.replay:
+                    yield label.format(step) + case.call.name, Task(case, self.options, None), result
+
 
 @dataclass(slots=True)
 class _Held:
@@ -116,7 +128,7 @@ class _Held:
     tap: Callable[[], "Tap | None"]
 
 
-class CheckingKeeper(Keeper):
+class CheckingKeeper(ChoosyKeeper):
     def __init__(self, checks: Checks, *args: Any) -> None:
         super().__init__(*args, tensors=True)
         self._checks = checks
@@ -138,19 +150,19 @@ class CheckingKeeper(Keeper):
             for name in sorted(self._held, key=lambda name: self._held[name].tap() is not None):
                 if self._held_bytes <= 0.9 * self._checks.max_held:
                     break
-                self._release(self._take(name))
+                self._release(self._unhold(name))
 
     def add_backward(self, record: Record, forward: Record) -> None:
         if forward.name not in self._held:
             return self._let_go.append(_call(record))
-        held = self._take(forward.name)
+        held = self._unhold(forward.name)
         held.records.append(record)
         held.size += _size(record)
         self._release(held)
 
     def close(self) -> None:
         for name in list(self._held):
-            self._release(self._take(name))
+            self._release(self._unhold(name))
         self._judge_batch()
         limit = f"its inputs did not fit in max_held ({self._checks.max_held / 2**30:.3g} GiB) until its gradients came"
         for name in self._let_go:
@@ -160,7 +172,7 @@ class CheckingKeeper(Keeper):
             self._checks.rows[self.writer.folder.parent.name] = [row for row in self._rows.values() if row]
             self._flush()
 
-    def _take(self, name: str) -> _Held:
+    def _unhold(self, name: str) -> _Held:
         self._held_bytes -= self._held[name].size
         return self._held.pop(name)
 
@@ -177,7 +189,7 @@ class CheckingKeeper(Keeper):
         with tempfile.TemporaryDirectory(prefix=".checking-", dir=self._checks.root) as folder:
             spool = DumpWriter(Path(folder), self._checks.framework, "tensor", "L1")
             for record in records:
-                save_tensors(self.instrument, record, spool)
+                save_copies(self.instrument, record, spool)
             write_records(self.instrument, records, spool, {})
             for held, row in zip(batch, self._checks.judge(spool.folder / "dump.json"), strict=True):
                 self._rows[_call(held.records[0])] = row
@@ -191,6 +203,7 @@ class CheckingKeeper(Keeper):
                 (spool.tensor_folder / entry["data_name"]).rename(self.writer.tensor_folder / entry["data_name"])
             else:
                 del entry["data_name"]
+        self._checks.failures[self.writer.folder.parent.name] = self.writer.folder / "dump.json"
         self._records += records
         self._flush()
 

@@ -24,12 +24,13 @@ class TensorEntry(dict):
 
     __slots__ = ("pending", "slot", "copy_of_values")
     pending: Pending | None
-    slot: str
+    slot: str | None  # what its file is named after; None: it has no file of its own
     copy_of_values: Any
 
     def finish(self, found: Statistics) -> None:
-        convert = bool if self["dtype"].lower().endswith("bool") and found.max is not None else lambda value: value
-        self.update(Max=convert(found.max), Min=convert(found.min), Mean=found.mean, Norm=found.norm)
+        self.update(Max=found.max, Min=found.min, Mean=found.mean, Norm=found.norm)
+        if found.max is not None and self["dtype"].endswith(("bool", "Bool")):
+            self.update(Max=bool(found.max), Min=bool(found.min))
         if found.finite_range:
             self["Min_except_inf_nan"], self["Max_except_inf_nan"] = found.finite_range
         self.pending = None
@@ -42,20 +43,31 @@ class Record:
     stack: Stack | None = None
     body: dict[str, Any] = field(default_factory=dict)
     tensors: list[TensorEntry] = field(default_factory=list)  # each one in the body, once
+    source: tuple[Any, Pending | None] | None = None  # while results are encoded: what they may be views of
+
+
+@dataclass(slots=True)
+class _Known:
+    reference: Callable[[], Any]
+    number: int = 0
+    version: Any = None  # of the tensor that the next two describe
+    description: Any = None
+    pending: Pending | None = None
 
 
 class Encoder:
-    def __init__(self, instrument: Instrument, copy: Callable[[Any], Any] | None) -> None:
+    def __init__(self, instrument: Instrument, take: Callable[[TensorEntry, Any], None] | None) -> None:
+        """`take` is given each tensor, to save or copy its values."""
         self._instrument = instrument
         self._tensor_type = instrument.framework.tensor_type
-        self._copy = copy
-        self._numbers = count()
-        self._numbered: dict[int, tuple[Callable[[], Any], int]] = {}
-        self._statistics: dict[int, tuple[int, Pending]] = {}  # by number: the version that they describe
+        self._take = take
+        self._numbers = count(1)
+        self._known: dict[int, _Known] = {}  # by the tensor's id
+        self._writes = 0
 
     def forget_statistics(self) -> None:
         """After a write in place, which may have reached any tensor through `.data` or a shared buffer."""
-        self._statistics.clear()
+        self._writes += 1
 
     def encode(
         self, value: Any, record: Record, slot: str, leaves: list[Any], new: bool = False, depth: int = 0
@@ -81,36 +93,36 @@ class Encoder:
         """`new` is None for a gradient, which gets no number."""
         if isinstance(tensor, np.ndarray):
             entry = TensorEntry(type="numpy.ndarray", dtype=tensor.dtype.name, shape=tensor.shape)
-            entry.pending = of_array(tensor)
-            entry.copy_of_values = tensor.copy() if self._copy and tensor.dtype.kind in "biufc" else None
+            entry.pending, description = of_array(tensor), {}
         else:
-            entry = TensorEntry(self._instrument.describe(tensor))
-            if new is None:
-                entry.pending = self._instrument.framework.summarise(tensor)
-            else:
-                entry["tensor_id"] = number = self._number(tensor, new)
-                entry.pending = self._summarise(tensor, number)
-            entry.copy_of_values = self._copy(tensor) if self._copy else None
-        entry.slot = f"{record.name}.{slot}"
+            entry, description = self._entry(tensor, record, new)
+        entry.slot, entry.copy_of_values = None, None
         record.tensors.append(entry)
+        if self._take and "data_name" not in entry:
+            entry.slot = f"{record.name}.{slot}"
+            self._take(entry, tensor)
+            if "data_name" in entry:  # one file serves for as long as the tensor is unchanged
+                description["data_name"] = entry["data_name"]
         return entry
 
-    def _number(self, tensor: Any, new: bool) -> int:
-        known = self._numbered.get(id(tensor))
-        if new or known is None or known[0]() is not tensor:
-            reference = self._instrument.reference(tensor) or weakref.ref(tensor)
-            known = self._numbered[id(tensor)] = (reference, next(self._numbers))
-        return known[1]
-
-    def _summarise(self, tensor: Any, number: int) -> Pending:
-        """One call's output is the next one's input, and a module's too."""
-        version = self._instrument.settled_version(tensor)
-        if version is None:
-            return self._instrument.framework.summarise(tensor)
-        known = self._statistics.get(number)
-        if known is None or known[0] != version:
-            known = self._statistics[number] = (version, self._instrument.framework.summarise(tensor))
-        return known[1]
+    def _entry(self, tensor: Any, record: Record, new: bool | None) -> tuple[TensorEntry, dict[str, Any]]:
+        """A tensor is met several times: one call's output is the next one's input, and a module's too."""
+        instrument = self._instrument
+        known = self._known.get(id(tensor))
+        if known is None or known.reference() is not tensor:
+            known = self._known[id(tensor)] = _Known(instrument.reference(tensor) or weakref.ref(tensor))
+        version = instrument.settled_version(tensor, is_gradient=new is None)
+        if version is None or known.version != (self._writes, version):
+            known.version, known.description = (self._writes, version), instrument.describe(tensor)
+            if record.source and instrument.same_elements(tensor, record.source[0]):
+                known.pending = record.source[1]
+            else:
+                known.pending = instrument.framework.summarise(tensor)
+        entry = TensorEntry(known.description)
+        entry.pending = known.pending
+        if new is not None:
+            entry["tensor_id"] = known.number = next(self._numbers) if new or not known.number else known.number
+        return entry, known.description
 
 
 def with_tensors(encoded: Any, replacements: Iterator[Any]) -> Any:

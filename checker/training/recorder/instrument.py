@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from checker.training.frameworks.base import Framework
@@ -72,21 +71,29 @@ class Instrument(ABC):
     def encode(self, value: Any) -> dict[str, Any] | None:
         """The entry of a dtype, a device or the like; None for any other value."""
 
-    @abstractmethod
-    def copy(self, tensor: Any, to_host: bool) -> Any:
-        """The present values, for `save`; None where the tensor has none that a call could be replayed from."""
+    def has_values(self, tensor: Any) -> bool:
+        """Whether a call could be replayed from a copy of the tensor."""
+        return True
 
     @abstractmethod
-    def save(self, values: Any, path: Path) -> None:
-        """Takes a copy or a NumPy array."""
+    def copy(self, tensor: Any, to_host: bool) -> Any:
+        """The present values, for `save`."""
+
+    @abstractmethod
+    def save(self, values: Any, path: str) -> None:
+        """Takes a tensor, a copy or a NumPy array."""
 
     def reference(self, tensor: Any) -> Callable[[], Any] | None:
         """Stands in for a weak reference, for a tensor that must not have one."""
         return None
 
-    def settled_version(self, tensor: Any) -> int | None:
-        """A number that changes whenever the tensor does; None where there is none to rely on."""
+    def settled_version(self, tensor: Any, is_gradient: bool) -> Hashable | None:
+        """Something that changes whenever the tensor does; None where there is nothing to rely on."""
         return None
+
+    def same_elements(self, tensor: Any, other: Any) -> bool:
+        """True only if both show the same memory, in whatever order."""
+        return False
 
     @abstractmethod
     def records_gradients(self) -> bool: ...

@@ -1,12 +1,14 @@
 """Decides which records reach the dump, and writes them."""
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from checker.dump.writer import DumpWriter, file_name
 from checker.errors import OutputError
-from checker.training.recorder.encoding import Record
+from checker.training.recorder.encoding import Record, TensorEntry
 from checker.training.recorder.instrument import Instrument
 
 if TYPE_CHECKING:
@@ -23,7 +25,7 @@ class Keeper:
     ) -> None:
         self.instrument = instrument
         self.wants = selects
-        self.copy: Callable[[Any], Any] | None = partial(instrument.copy, to_host=True) if tensors else None
+        self.saves = tensors
         self._open_dump = open_dump
         self._records: list[Record] = []
         self._parents: dict[str, str | None] = {}
@@ -32,6 +34,21 @@ class Keeper:
     @cached_property
     def writer(self) -> DumpWriter:
         return self._open_dump()
+
+    def take(self, entry: TensorEntry, tensor: Any) -> None:
+        if isinstance(tensor, np.ndarray):
+            if tensor.dtype.kind in "biufc":
+                self._take(entry, tensor)
+        elif self.instrument.has_values(tensor):
+            self._take(entry, tensor)
+
+    def _take(self, entry: TensorEntry, tensor: Any) -> None:
+        _save(self.instrument, entry, tensor, self.writer)
+
+    def discard(self, record: Record) -> None:
+        for entry in record.tensors:
+            if entry.slot and "data_name" in entry:
+                (self.writer.tensor_folder / entry["data_name"]).unlink()
 
     def add_parent(self, name: str, parent: str | None) -> None:
         self._parents[name] = parent
@@ -45,8 +62,6 @@ class Keeper:
 
     def keep(self, record: Record) -> None:
         self._seen = True
-        if self.copy:
-            save_tensors(self.instrument, record, self.writer)
         self._records.append(record)
         if len(self._records) >= FLUSH_RECORDS:
             self._flush()
@@ -61,6 +76,16 @@ class Keeper:
         write_records(self.instrument, records, self.writer, parents)
 
 
+class ChoosyKeeper(Keeper):
+    """Holds copies of a call's tensors until it is known whether the call is kept."""
+
+    to_host = True
+
+    def _take(self, entry: TensorEntry, tensor: Any) -> None:
+        is_array = isinstance(tensor, np.ndarray)
+        entry.copy_of_values = tensor.copy() if is_array else self.instrument.copy(tensor, self.to_host)
+
+
 def finish_statistics(instrument: Instrument, records: list[Record]) -> None:
     entries = [entry for record in records for entry in record.tensors if entry.pending is not None]
     with instrument.unobserved():
@@ -69,15 +94,22 @@ def finish_statistics(instrument: Instrument, records: list[Record]) -> None:
         entry.finish(statistics)
 
 
-def save_tensors(instrument: Instrument, record: Record, writer: DumpWriter) -> None:
-    for entry in record.tensors:
-        if entry.copy_of_values is not None:
-            entry["data_name"] = name = file_name(entry.slot, instrument.suffix)
-            try:
-                instrument.save(entry.copy_of_values, writer.tensor_folder / name)
-            except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
-                raise OutputError(f"cannot write {writer.tensor_folder / name}: {error}") from error
-            entry.copy_of_values = None
+def _save(instrument: Instrument, entry: TensorEntry, values: Any, writer: DumpWriter) -> None:
+    name = file_name(str(entry.slot), instrument.suffix)
+    path = f"{writer.tensor_folder}/{name}"
+    try:
+        instrument.save(values, path)
+    except (OSError, RuntimeError) as error:  # torch.save reports a full disk as the latter
+        raise OutputError(f"cannot write {path}: {error}") from error
+    entry["data_name"] = name
+
+
+def save_copies(instrument: Instrument, record: Record, writer: DumpWriter) -> None:
+    with instrument.unobserved():
+        for entry in record.tensors:
+            if entry.copy_of_values is not None:
+                _save(instrument, entry, entry.copy_of_values, writer)
+                entry.copy_of_values = None
 
 
 def write_records(instrument: Instrument, records: list[Record], writer: DumpWriter, parents: dict) -> None:

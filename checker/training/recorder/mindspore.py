@@ -6,7 +6,6 @@ import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, wraps
-from pathlib import Path
 from typing import Any
 
 import mindspore as ms
@@ -168,8 +167,8 @@ class MindSporeInstrument(Instrument):
     def copy(self, tensor: Any, to_host: bool) -> np.ndarray:
         return np.array(self.framework.to_numpy(tensor), order="C")
 
-    def save(self, values: Any, path: Path) -> None:
-        np.save(path, values)
+    def save(self, values: Any, path: str) -> None:
+        np.save(path, values if isinstance(values, np.ndarray) else self.framework.to_numpy(values))
 
     def records_gradients(self) -> bool:
         return _pynative_executor.requires_grad()

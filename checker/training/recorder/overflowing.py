@@ -2,14 +2,13 @@
 
 import json
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from checker.analysis import timeline
 from checker.analysis.overflow.search import Search
 from checker.dump.reader import _Records as Records
 from checker.training.recorder.encoding import Record
-from checker.training.recorder.keepers import Keeper, finish_statistics
+from checker.training.recorder.keepers import ChoosyKeeper, finish_statistics, save_copies
 
 if TYPE_CHECKING:
     from checker.training.recorder.taps import Tap
@@ -22,12 +21,13 @@ class Quota:
     left: float
 
 
-class OverflowKeeper(Keeper):
+class OverflowKeeper(ChoosyKeeper):
+    to_host = False  # most copies are dropped at once
+
     def __init__(self, quota: Quota, *args: Any) -> None:
         super().__init__(*args, tensors=True)
-        self.copy = partial(self.instrument.copy, to_host=False)  # most copies are dropped at once
         self._quota = quota
-        self._search = Search([])
+        self._search = Search()
         self._kept: set[str] = set()
         selects = self.wants
         self.wants = lambda api: quota.left > 0 and selects(api)
@@ -46,6 +46,7 @@ class OverflowKeeper(Keeper):
             for kept in (forward, record):
                 if kept and kept.name not in self._kept:
                     self._kept.add(kept.name)
+                    save_copies(self.instrument, kept, self.writer)
                     self.keep(kept)
             self._flush()
         for entry in record.tensors:

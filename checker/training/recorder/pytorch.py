@@ -1,23 +1,31 @@
 """Intercepts PyTorch's calls with a function mode, which also sees functions that were imported before it began."""
 
+import io
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache, partial, wraps
-from pathlib import Path
+from functools import cache, lru_cache, partial, wraps
 from typing import Any
 from zlib import crc32
 
 import numpy as np
 import torch
 from torch import overrides
+from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_compiling
 
-from checker.training.frameworks.pytorch import has_values, local
+from checker.training.frameworks.pytorch import has_values, local, memory_of
 from checker.training.patches import Patches
 from checker.training.recorder.instrument import NOT_COMPUTING, OPERATORS, RECEIVE_BUFFERS, Edge, Instrument, newest
 from checker.training.recorder.tracer import Tracer
 
+_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+_LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
+_CLASSIC_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.int32, torch.bool)
+# After one of these, other code can write to the tensor without a trace, as a Triton kernel does.
+_HANDING_OVER = frozenset(
+    ("data_ptr", "numpy", "untyped_storage", "storage", "set_", "__set__", "__array__", "__dlpack__")
+)
 _NAMESPACES = {"aten": "Aten", "npu": "NPU"}
 _SILENT_NAMESPACES = ("profiler", "c10d", "_c10d_functional", "c10d_functional", "fsdp", "_dtensor", "prim")
 
@@ -75,7 +83,11 @@ class _Mode(overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, kinds: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if is_compiling() or not self._tracer.observes() or (api := _name_of(function)) is None:
+        if is_compiling() or not self._tracer.observes():
+            return function(*args, **kwargs)
+        if (api := _name_of(function)) is None:
+            if getattr(function, "__name__", "") in _HANDING_OVER:
+                self._tracer.encoder.forget_statistics()
             return function(*args, **kwargs)
         if api == "Functional.multi_head_attention_forward" and all(kind is torch.Tensor for kind in kinds):
             with self:  # a whole layer, not an operator
@@ -117,7 +129,7 @@ class PyTorchInstrument(Instrument):
         _public_names()
         mode, patches = _Mode(tracer), Patches()
         call_module, run_backward = torch.nn.Module.__call__, torch.autograd._engine_run_backward
-        has_torch_function = overrides.has_torch_function
+        has_torch_function, custom_backward = overrides.has_torch_function, BackwardCFunction.apply
 
         def named_operator(name: str) -> Callable:
             """The mode would be told of `a + b` as `add`."""
@@ -141,6 +153,10 @@ class PyTorchInstrument(Instrument):
             with tracer.backward_pass(), mode if tracer.observes() and not mode.is_on else nullcontext():
                 return run_backward(*args, **kwargs)
 
+        def recorded_custom_backward(node: Any, *gradients: Any) -> Any:
+            tracer.encoder.forget_statistics()  # its kernels may overwrite a gradient without a trace
+            return custom_backward(node, *gradients)
+
         def has_other_torch_function(values: Any) -> bool:
             # Transformer layers ask this, and would leave their fused inference kernels because of the mode.
             ours = not is_compiling() and overrides._get_current_function_mode() is mode
@@ -153,6 +169,7 @@ class PyTorchInstrument(Instrument):
                     patches.set(torch.Tensor, name, named_operator(name))
             patches.set(torch.nn.Module, "__call__", recorded_module)
             patches.set(torch.autograd, "_engine_run_backward", recorded_backward)
+            patches.set(BackwardCFunction, "apply", recorded_custom_backward)
             patches.set(overrides, "has_torch_function", has_other_torch_function)
             if torch.distributed.is_available():
                 for name in RECEIVE_BUFFERS.keys() & vars(torch.distributed):
@@ -175,15 +192,15 @@ class PyTorchInstrument(Instrument):
         return _Unobserved()
 
     def describe(self, tensor: torch.Tensor) -> dict[str, Any]:
-        shard = local(tensor)
+        shard = tensor if type(tensor) is torch.Tensor else local(tensor)
         entry = {
             "type": "torch.Tensor" if shard is tensor else "torch.distributed.tensor.DTensor",
             "dtype": str(shard.dtype),
-            "shape": () if shard.is_nested or torch.nn.parameter.is_lazy(shard) else tuple(shard.shape),
+            "shape": () if shard.is_nested or type(shard) in _LAZY else tuple(shard.shape),
             "requires_grad": tensor.requires_grad,
             "device": str(shard.device),
         }
-        if entry["shape"] and shard.layout is torch.strided and has_gaps(shard):
+        if _is_plain(shard) and not shard.is_contiguous():
             entry["strides"] = shard.stride()
         return entry
 
@@ -202,22 +219,36 @@ class PyTorchInstrument(Instrument):
             return {"type": "torch.distributed.ReduceOp", "value": str(getattr(value, "op", value))}
         return None
 
-    def copy(self, tensor: torch.Tensor, to_host: bool) -> torch.Tensor | None:
-        if not has_values(tensor):
-            return None
-        return tensor.detach().to("cpu" if to_host else tensor.device, copy=True).contiguous()
+    has_values = staticmethod(has_values)
 
-    def save(self, values: Any, path: Path) -> None:
-        with path.open("wb") as file:
-            torch.save(torch.from_numpy(values) if isinstance(values, np.ndarray) else values.cpu(), file)
+    def copy(self, tensor: torch.Tensor, to_host: bool) -> torch.Tensor:
+        return tensor.detach().to("cpu" if to_host else tensor.device, copy=True, memory_format=torch.contiguous_format)
+
+    def save(self, values: Any, path: str) -> None:
+        tensor = torch.from_numpy(values.copy()) if isinstance(values, np.ndarray) else values.detach()
+        tensor = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+        with open(path, "wb") as file:
+            if tensor.dtype in _CLASSIC_DTYPES and tensor.numel():
+                file.write(_file_head(tensor.dtype, tensor.shape))
+                file.write(memory_of(tensor))
+            else:
+                torch.save(tensor.clone(), file)
 
     def reference(self, tensor: torch.Tensor) -> Callable[[], Any] | None:
         # `Module.to` and `load_state_dict` may swap a parameter, which fails if it has a weak reference.
         return (lambda: tensor) if isinstance(tensor, torch.nn.Parameter) else None
 
-    def settled_version(self, tensor: torch.Tensor) -> int | None:
-        # Custom kernels fill buffers without a trace, but not tensors that autograd tracks.
-        return tensor._version if tensor.requires_grad and not tensor.is_inference() else None
+    def settled_version(self, tensor: torch.Tensor, is_gradient: bool) -> Hashable | None:
+        # Extensions fill buffers without a trace, but not tensors that autograd tracks.
+        if (is_gradient or tensor.requires_grad) and _is_plain(tensor) and not tensor.is_inference():
+            return tensor._version, tensor.data_ptr()
+        return None
+
+    def same_elements(self, tensor: torch.Tensor, other: Any) -> bool:
+        if tensor is other or not isinstance(other, torch.Tensor):
+            return tensor is other
+        base = tensor._base
+        return base is _base(other) and not tensor.is_neg() and _covers(tensor, base) and _covers(other, base)
 
     def records_gradients(self) -> bool:
         return torch.is_grad_enabled()
@@ -287,10 +318,6 @@ class _Leaf:
         self.variable = variable
 
 
-def has_gaps(tensor: torch.Tensor) -> bool:
-    return not torch._C._functorch.is_functorch_wrapped_tensor(tensor) and not tensor.is_contiguous()
-
-
 def _base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
@@ -303,8 +330,20 @@ def _edge(tensor: torch.Tensor) -> Edge | None:
 
 def _covers(view: torch.Tensor, base: torch.Tensor) -> bool:
     """The view shows each element of its base once."""
-    plain = type(view) is torch.Tensor and view.dtype == base.dtype and has_values(view) and has_values(base)
-    return plain and view.numel() == base.numel() and 0 not in view.stride()
+    return _is_plain(view) and view.numel() == base.numel() and view.dtype == base.dtype and 0 not in view.stride()
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
+    return plain and torch._C._has_storage(tensor) and not _is_transformed(tensor)
+
+
+@lru_cache(maxsize=1024)
+def _file_head(dtype: torch.dtype, shape: torch.Size) -> bytes:
+    """What precedes the elements in the unzipped format of `torch.save`, which itself takes several times as long."""
+    tensor, file = torch.empty(shape, dtype=dtype, device="cpu"), io.BytesIO()
+    torch.save(tensor, file, _use_new_zipfile_serialization=False)
+    return bytes(file.getbuffer()[: -tensor.nbytes])
 
 
 def _part(view: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:

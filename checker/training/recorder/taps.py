@@ -75,7 +75,8 @@ class Tap:
         for position, leaf, convert in flows.incoming:
             if position < len(incoming) and (gradient := incoming[position]) is not None:
                 gradient = convert(gradient) if convert else gradient
-                self._incoming[leaf] = self._tracer.encoder.tensor(gradient, self._record, f"input.{leaf}")
+                self._incoming[leaf] = entry = self._tracer.encoder.tensor(gradient, self._record, f"input.{leaf}")
+                self._record.source = gradient, entry.pending
         for position, leaf, convert in flows.outgoing:
             if position < len(outgoing) and (gradient := outgoing[position]) is not None:
                 gradient = convert(gradient) if convert else gradient
@@ -83,6 +84,7 @@ class Tap:
             self._flows_left[leaf] -= 1
             if not self._flows_left[leaf] and leaf in self._sums:
                 self._encode_sum(leaf)
+        self._record.source = None
 
     def _encode_sum(self, leaf: int) -> None:
         if leaf < self._first_parameter:

@@ -30,7 +30,7 @@ class Tracer:
     def __init__(self, instrument: Instrument, keeper: Keeper, level: str, modules: Sequence[tuple[Any, str]]) -> None:
         self.instrument = instrument
         self.keeper = keeper
-        self.encoder = Encoder(instrument, keeper.copy)
+        self.encoder = Encoder(instrument, keeper.take if keeper.saves else None)
         self.active = True
         self.lock = threading.RLock()  # backward passes run in a thread per device
         self.open_taps: dict[Tap, None] = {}  # some of their gradients have come
@@ -83,14 +83,18 @@ class Tracer:
         writes = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
         record, inputs = self._begin(f"{api}.{self._next(api)}.forward", args, kwargs, "attributes", attributes)
         before = self._edges_before(inputs)
-        with self._kept_on_error(record):
-            result = function(*args, **kwargs)
+        result = self._run(record, function, args, kwargs)
         if writes or "out" in kwargs or kwargs.get("inplace"):
             self.encoder.forget_statistics()
+        elif inputs:
+            record.source = inputs[0], record.tensors[0].pending
         # What a call wrote is its result, even if it returns nothing.
         outputs = self._end(record, args[0] if writes and args and result is None else result, new=True)
         if outputs or api.startswith("Jit.") or (name in _PREDICATES and isinstance(result, bool)):
             self._keep(record, f"{record.name.removesuffix('forward')}backward", inputs, before, outputs)
+        else:
+            self.keeper.discard(record)
+            self.encoder.forget_statistics()
         return result
 
     def call_module(self, function: Callable, module: Any, args: tuple, kwargs: dict) -> Any:
@@ -109,8 +113,8 @@ class Tracer:
             parameters = dict(framework.named_parameters(module, recurse=False))
             record, inputs = self._begin(name, args, kwargs, "parameters", parameters)
             before = self._edges_before(inputs)
-        with self._kept_on_error(record), self._inside(name, module):
-            result = function(module, *args, **kwargs)
+        with self._inside(name, module):
+            result = self._run(record, function, (module, *args), kwargs)
         with framework.quietly(gradients=True):
             outputs = self._end(record, result, new=False)
             self._keep(record, f"{path}.backward.{count}", inputs, before, outputs, f"{path}.parameters_grad.{count}")
@@ -131,8 +135,7 @@ class Tracer:
         with self.instrument.framework.quietly(gradients=True):
             sent = tuple(None if position == buffer else value for position, value in enumerate(args))
             record, _ = self._begin(f"{api}.{self._next(api)}.forward", sent, kwargs)
-            with self._kept_on_error(record):
-                result = function(*args, **kwargs)
+            result = self._run(record, function, args, kwargs)
             work = result[-1] if isinstance(result, list) and result else result
             if hasattr(work, "wait"):
                 self._awaited[id(work)] = (work, finish)
@@ -158,6 +161,7 @@ class Tracer:
             yield
         finally:
             self._passes -= 1
+            self.encoder.forget_statistics()  # an optimizer's own kernels may follow
             if not self._passes:
                 self._close_taps()
 
@@ -193,11 +197,10 @@ class Tracer:
         finally:
             self._modules.open.pop()
 
-    @contextmanager
-    def _kept_on_error(self, record: Record) -> Iterator[None]:
+    def _run(self, record: Record, function: Callable, args: tuple, kwargs: dict) -> Any:
         """The call that raised has a record without an output."""
         try:
-            yield
+            return function(*args, **kwargs)
         except BaseException as error:
             # Activation checkpointing ends a recomputation with an exception.
             if type(error).__name__ != "_StopRecomputationError":
@@ -225,6 +228,7 @@ class Tracer:
                 self.encoder.encode(value, record, f"output.{i}", outputs, new)
                 for i, value in enumerate(result if isinstance(result, tuple) else (result,))
             ]
+        record.source = None
         return outputs
 
     def _edges_before(self, inputs: Sequence[Any]) -> list[Any] | None:
@@ -243,5 +247,5 @@ class Tracer:
         elif before is not None:
             tap = Tap(self, record, backward, parameters, len(inputs), len(outputs))
             self._handles += tap.listen_to_outputs(inputs, outputs)
-        with self.lock, instrument.unobserved():
+        with self.lock:
             self.keeper.add_forward(record, tap)
