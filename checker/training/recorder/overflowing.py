@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from checker.analysis import timeline
 from checker.analysis.overflow.search import Search
-from checker.dump.reader import _Records as Records
+from checker.dump.reader import Records
 from checker.training.recorder.encoding import Record
 from checker.training.recorder.keepers import ChoosyKeeper, finish_statistics, save_copies
 
