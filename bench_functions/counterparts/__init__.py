@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from bench_functions.api import Arguments
+from bench_functions.arguments import INPUT
 from bench_functions.catalogue import lookup
 from bench_functions.counterparts import ops
+from bench_functions.counterparts.fused import FUSED, Counterpart, call_of
 from bench_functions.mint import LOSS_PARAMETERS
 from bench_functions.pytorch import OPERATORS, namesakes
 
@@ -30,6 +32,8 @@ _ALIASES = {
 }
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim", "split_size": "split_size_or_sections"}
 _PLACEMENT = ("device", "inplace", "layout", "memory_format", "non_blocking", "pin_memory", "requires_grad")
+_UNLIKE_IN_PLACE = """bernoulli eq ge greater greater_equal gt le less less_equal logical_and logical_not logical_or
+    logical_xor lt ne normal not_equal""".split()  # noqa: SIM905
 _METHODS = """__bool__ __getitem__ __setitem__ bfloat16 bool byte contiguous double float half index_put int long
     masked_scatter short sum_to_size to type_as""".split()  # noqa: SIM905
 
@@ -39,9 +43,12 @@ def to_mindspore(name: str, arguments: Arguments) -> Counterpart:
     prefix, _, bare = name.partition(".")
     kwargs = {key: value for key, value in arguments.kwargs.items() if key not in _PLACEMENT and key != "out"}
     call = Arguments(list(arguments.args), {_KEYWORDS.get(key, key): value for key, value in kwargs.items()})
-    translate = {"Torch": _function, "Tensor": _method, "Functional": _layer, "NPU": _fused}.get(prefix)
+    translate = {"Torch": _function, "Tensor": _method, "Functional": _layer}.get(prefix)
     try:
-        found = translate(bare, call) if translate else None
+        if bare in FUSED:
+            found = FUSED[bare](*call.args, **call.kwargs)
+        else:
+            found = translate(bare, call) if translate else None
     except TypeError:  # a form that the counterpart's signature does not take
         return None
     return found if found and lookup("mindspore", found[0]) else None
@@ -158,11 +165,22 @@ _FUNCTIONS: dict[str, Callable[..., Counterpart]] = {
     "view": _view,
 }
 # Functions of `torch` that have the signature of their namesake in `functional`, but for trailing arguments.
-_LAYERS = {"gelu": 1, "hardshrink": 2, "pixel_shuffle": 2, "prelu": 2, "relu": 1, "selu": 1, "threshold": 3}
+_LAYERS = {
+    "dropout": 3,
+    "gelu": 1,
+    "hardshrink": 2,
+    "pixel_shuffle": 2,
+    "prelu": 2,
+    "relu": 1,
+    "selu": 1,
+    "threshold": 3,
+}
 _LAYERS |= {"conv1d": 7, "conv2d": 7, "conv3d": 7, "conv_transpose2d": 8, "group_norm": 5, "layer_norm": 5}
 
 
 def _function(name: str, call: Arguments) -> Counterpart:
+    if name.startswith("_"):
+        return None
     if name.endswith("_"):
         return _in_place(name[:-1], call)
     space, _, name = name.rpartition(".")
@@ -182,17 +200,11 @@ def _function(name: str, call: Arguments) -> Counterpart:
 
 
 def _in_place(name: str, call: Arguments) -> Counterpart:
-    """The plain function gives the same values, unless it would widen the receiver's dtype."""
-    operands = [value for value in call.args[1:] if torch.is_tensor(value) and value.is_floating_point()]
-    compares = name in ("eq", "ge", "gt", "le", "lt", "ne") or name.startswith(("greater", "less", "logical", "not_"))
-    widens = name.startswith("cum") and not call.args[0].is_floating_point()
-    if (
-        compares
-        or widens
-        or any(torch.result_type(call.args[0], operand) != call.args[0].dtype for operand in operands)
-    ):
-        return f"Tensor.{name}_", call
-    found = _method(name, call)
+    """The plain function gives the same values, unless it has another dtype or, if random, other arguments."""
+    receiver, operands = INPUT(call), call.args[1:]
+    dtypes = {torch.result_type(receiver, x) for x in operands if torch.is_tensor(x) and x.is_floating_point()}
+    differs = name in _UNLIKE_IN_PLACE or (name.startswith("cum") and not receiver.is_floating_point())
+    found = None if differs or dtypes - {receiver.dtype} else _method(name, call)
     return found if found and lookup("mindspore", found[0]) else (f"Tensor.{name}_", call)
 
 
