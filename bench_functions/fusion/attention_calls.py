@@ -155,9 +155,9 @@ def torch_call(
 ) -> Attention:
     """torch's scaled_dot_product_attention: any leading axes, which broadcast, and true in a mask means keep."""
     tensors = [four_axes(x) for x in (query, key, value)]
-    batch = torch.broadcast_shapes(*(x.shape[:-3] for x in tensors))
+    batch = torch.broadcast_tensors(*(torch.empty(*x.shape[:-3], 0) for x in tensors))[0].shape[:-1]
     counts = [x.shape[-3] for x in tensors]
-    heads = counts[0] if enable_gqa else torch.broadcast_shapes(*counts)[0]
+    heads = counts[0] if enable_gqa else max(counts) * all(counts)
 
     def batched(x: Tensor) -> Tensor:
         return x.expand(*batch, *x.shape[-3:]).flatten(0, -4)

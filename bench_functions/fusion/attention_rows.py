@@ -143,7 +143,7 @@ def _masks_that_keep(arguments: Arguments, generator: Generator) -> None:
 
 FLASH_PRIMITIVE = Operator(_flash_primitive, "MLeO", open_bias=True)
 PROMPT = Operator(_prompt, open_bias=True)
-INCREMENTAL_PRIMITIVE = Operator(_incremental_primitive, open_bias=True)
+INCREMENTAL_PRIMITIVE = _inference(Operator(_incremental_primitive, open_bias=True))
 _FUSED_INFER = _inference(Operator(_fused_infer, "OS", open_bias=True))
 _INCREMENTAL_ROW = _inference(Operator(_incremental, open_bias=True))
 _TYPED_BIAS = Operator(_fusion, "OMLeiii").api()  # `pse_type` says how the bias is added

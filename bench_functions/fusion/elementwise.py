@@ -108,7 +108,9 @@ def gradient_function(forward: Callable[..., Tensor], count: int = 1) -> Callabl
     """An explicit gradient function: the incoming gradient, then the forward call, of whose arguments `count` vary."""
 
     def backward(grad: Tensor, *args: Any, **kwargs: Any) -> Any:
-        gradients = torch.func.vjp(lambda *x: forward(*x, *args[count:], **kwargs), *args[:count])[1](grad)
+        leaves = [x.detach().requires_grad_() for x in args[:count]]
+        with torch.enable_grad():
+            gradients = torch.autograd.grad((forward(*leaves, *args[count:], **kwargs) * grad.detach()).sum(), leaves)
         return gradients[0] if count == 1 else gradients
 
     return backward

@@ -145,10 +145,11 @@ def follows_noise(rebuild: Callable[[Arguments, Tensor], Tensor]) -> Callable[[D
         kwargs = {name: raised.get(id(x), x) for name, x in given.kwargs.items()}
         with torch.enable_grad():
             rebuilt = rebuild(Arguments([raised.get(id(x), x) for x in given.args], kwargs), real(output.detach()))
+            total = (rebuilt * real(incoming)).sum()
         for leaf in leaves:
             if (tested := gradient_of(draw, leaf)) is None:
                 continue
-            right = torch.autograd.grad(rebuilt, raised[id(leaf)], real(incoming), True, materialize_grads=True)[0]
+            right = torch.autograd.grad(total, raised[id(leaf)], retain_graph=True, materialize_grads=True)[0]
             known = right.isfinite()
             error, size = ((real(tested) - right).where(known, 0).norm(), right.where(known, 0).norm())
             floor = torch.finfo(tested.dtype).tiny * math.sqrt(right.numel())

@@ -22,10 +22,6 @@ def _shape(*size: Any) -> tuple[int, ...]:
     return (first,) if isinstance(first, int) else tuple(first.tolist() if isinstance(first, Tensor) else first)
 
 
-def _broadcast(shape: Any, *parameters: Any) -> torch.Size:
-    return torch.broadcast_shapes(_shape(shape), *(torch.as_tensor(x).shape for x in parameters))
-
-
 def _laplace(shape: Any, mean: Any = 0.0, lambda_param: Any = 1.0, seed: Any = None) -> Tensor:
     return (torch.rand(_shape(shape)) / torch.rand(_shape(shape))).log() * lambda_param + mean
 
@@ -145,7 +141,7 @@ _OPS: Table = {
     ),
     "uniform": sampler(_uniform, _uniform_law, differentiable=True, constrain=_above_minimum),
     "gamma": sampler(
-        lambda shape, alpha, beta, seed=None: (_gamma(alpha.expand(_broadcast(shape, alpha, beta))) / beta).float(),
+        lambda shape, alpha, beta, seed=None: (_gamma(alpha + beta.new_zeros(_shape(shape)) * beta) / beta).float(),
         lambda shape, alpha, beta, seed=None: laws.gamma(alpha, 1 / laws.real(beta)),
         constrain=all_of(positive(Arg(1, "alpha")), positive(Arg(2, "beta"))),
     ),

@@ -8,6 +8,7 @@ from typing import Any
 from checker.dump.dtypes import ITEM_SIZES
 from checker.dump.model import Call, Value, tensor_specs
 from checker.options import Options
+from checker.runner.collectives import Exchange
 
 Step = tuple[str, str]  # a device call: its probe ("" for the plain call) and its direction
 
@@ -22,6 +23,7 @@ class Case:
     seed: int
     replay: bool  # False: the recorded outputs are judged
     all_real: bool = False  # a tensor without a file is missing, and is not synthesised
+    exchange: Exchange | None = None  # of a collective: the other ranks' records
 
     @property
     def has_backward(self) -> bool:
@@ -31,7 +33,7 @@ class Case:
     def memory(self) -> int:
         """An estimate in bytes: the tensors on the device, the bench and the control, and their gradients."""
         call = self.call
-        copies = 1 if call.grad_outputs is None else 2
+        copies = len(self.exchange.senders) if self.exchange else 1 if call.grad_outputs is None else 2
         return copies * sum(
             math.prod(spec.shape) * (3 * ITEM_SIZES.get(spec.dtype, 8) + 8)
             for spec in tensor_specs((call.args, call.kwargs, call.outputs))

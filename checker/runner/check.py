@@ -83,7 +83,8 @@ def check(
             report(done, total)
 
         failed = {n: result for n, result in sorted(journal.results.items()) if result.status.is_finding}
-        findings = [(plan.names[n], Task(plan.cases[n], options, replayed), result) for n, result in failed.items()]
+        alone = (n for n in failed if not plan.cases[n].exchange)  # a script is one process
+        findings = [(plan.names[n], Task(plan.cases[n], options, replayed), failed[n]) for n in alone]
         write_repros(folder, findings, lambda tasks: run_tasks(pool, tasks, cancel))
 
         rows = list(rows_of(dumps, plan, journal.results))

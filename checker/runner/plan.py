@@ -12,6 +12,7 @@ from checker.dump.model import Call, Dump, TensorSpec, Value, map_leaves, tensor
 from checker.options import Options
 from checker.records import CaseResult, SkipReason, Verdict
 from checker.runner.case import Case
+from checker.runner.collectives import Collectives
 
 TENSOR_TASKS = ("tensor", "overflow_check")  # their tensors are never made up
 
@@ -25,7 +26,7 @@ class Plan:
 
 
 def plan_cases(dumps: Sequence[Dump], options: Options) -> Plan:
-    plan, selected = Plan(), _selector(options)
+    plan, selected, collectives = Plan(), _selector(options), Collectives(dumps)
     merged: dict[Hashable, int] = {}
     ranges: dict[int, list[TensorSpec]] = {}
     skips: dict[tuple[SkipReason, str, bool], CaseResult] = {}
@@ -45,14 +46,15 @@ def plan_cases(dumps: Sequence[Dump], options: Options) -> Plan:
             if not selected(dump.label, call):
                 plan.assignments.append(skipped(call, SkipReason.NOT_SELECTED, "left out by --include or --exclude"))
                 continue
-            if call.problem:
-                plan.assignments.append(skipped(call, SkipReason.CANNOT_REBUILD, call.problem))
+            exchange = call.problem or collectives.exchange(call)
+            if isinstance(exchange, str):
+                plan.assignments.append(skipped(call, SkipReason.CANNOT_REBUILD, exchange))
                 continue
             specs: list[TensorSpec] = []
             signature = (dump.framework, call.api, call.backward_problem, _signature(_inputs(call), specs))
             recorded = (call.outputs, call.grad_inputs, call.leaf_gradients)
             signature += (_signature(recorded, None),)  # type: ignore[assignment]
-            real = all_real or any(spec.data_name for spec in specs)
+            real = all_real or bool(exchange) or any(spec.data_name for spec in specs)
             mergeable = options.merge and not real
             number = merged.setdefault(signature, len(plan.cases)) if mergeable else len(plan.cases)
             plan.assignments.append(number)
@@ -64,8 +66,8 @@ def plan_cases(dumps: Sequence[Dump], options: Options) -> Plan:
                 ranges[number] = list(tensor_specs(_inputs(call)))
             identity = repr((options.seed, signature, "" if mergeable else call.name)).encode()
             seed = int.from_bytes(hashlib.blake2b(identity, digest_size=7).digest(), "big")
-            judge_recorded = real and not always_replay and (all_real or _can_judge_recorded(call))
-            plan.cases.append(Case(call, dump.framework, dump.path.parent, seed, not judge_recorded, all_real))
+            judge_recorded = exchange or (real and not always_replay and (all_real or _can_judge_recorded(call)))
+            plan.cases.append(Case(call, dump.framework, dump.path.parent, seed, not judge_recorded, all_real, exchange))
             plan.names.append(dump.label + call.name)
     return plan
 

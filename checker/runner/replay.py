@@ -14,6 +14,7 @@ from checker.runner.bench import Bench, Outcome
 from checker.runner.case import Case, Task
 from checker.runner.judge import Judge
 from checker.runner.probes import changed_arguments, run_probes
+from checker.runner.received import judge_exchange
 from checker.runner.recorded import judge_recorded_gradients, recorded_results
 from checker.runner.session import DeviceFault, Session, as_skip, gist
 from checker.runner.trial import Trial, build_trials
@@ -23,6 +24,8 @@ def judge_case(task: Task, session: Session) -> CaseResult:
     case = task.case
     results = []
     try:
+        if case.exchange:
+            return judge_exchange(case, case.exchange, task.options.standard)
         if not (api := lookup(case.framework, case.call.api)):
             raise Skip(SkipReason.NO_REFERENCE, f"the catalogue has no reference for {case.call.api}")
         for trial in build_trials(case, api):

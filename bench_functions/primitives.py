@@ -1,5 +1,0 @@
-"""Rows."""
-
-from bench_functions.api import Table
-
-TABLE: Table = {}

@@ -1,0 +1,235 @@
+"""Primitives of norms, losses, dropout, attention and optimizers."""
+
+import math
+import pkgutil
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bench_functions.api import Api, Arguments, Draw, Kind, Randomness, Reading, Recorded, Table
+from bench_functions.arguments import Arg
+from bench_functions.canonical import only
+from bench_functions.constraints import class_targets, non_negative, normalised
+from bench_functions.fusion import attention_rows, experts, norms, optimizers
+from bench_functions.fusion.attention_calls import unpack_bits
+from bench_functions.mindspore_ops.layers import batch_norm
+from bench_functions.mindspore_ops.rows import like, plain
+from bench_functions.primitives.attributes import Attributes, bound, guessed, inferred
+from bench_functions.primitives.plain import OPS
+from bench_functions.random_apis.dropout import Dropout
+from bench_functions.random_apis.significance import rate_differs, resolution
+
+Outputs = Sequence[Recorded]
+_EPSILONS = (1e-5, 1e-6, 1e-7, 1e-12, 1e-3, 1e-4, 1e-8, 2e-5)
+_KEEP_PROBS = (0.9, 0.5, 1.0, 0.8, 0.7, 0.95, 0.85, 0.75, 0.6, 0.4, 0.3, 0.2, 0.1, 0.99, 0.98)
+
+
+def _batch_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, is_training: bool = False, **others: Any
+) -> Tensor:
+    """The other four outputs are work space, whose meaning differs between devices."""
+    axis = -1 if others.get("data_format") == "NHWC" else 1
+    y = batch_norm(x.movedim(axis, 1), mean, variance, scale, bias, is_training, 0.1, others.get("epsilon", 1e-5))
+    return y.movedim(1, axis)
+
+
+def _batch_norm_attributes(arguments: Arguments, _: Outputs) -> Iterator[Attributes]:
+    layout = {} if arguments.args[0].shape[1] == len(arguments.args[1]) else {"data_format": "NHWC"}
+    return ({"is_training": mode, "epsilon": eps, **layout} for eps, mode in product(_EPSILONS, (True, False)))
+
+
+def _layer_norm(
+    x: Tensor, gamma: Tensor, beta: Tensor, begin_norm_axis: int = 1, begin_params_axis: int = 1, epsilon: float = 1e-7
+) -> Tensor:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return (functional.layer_norm(wide, x.shape[begin_norm_axis:], eps=epsilon) * gamma + beta).to(x.dtype)
+
+
+def _layer_norm_attributes(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
+    x, gamma = arguments.args[:2]
+    begin = parameters = x.dim() - gamma.dim()
+    if len(outputs) > 1:  # the mean has size 1 along the normalised axes
+        reduced = zip(x.shape, outputs[1].shape, strict=False)
+        begin = next((axis for axis, (size, left) in enumerate(reduced) if size != left), begin)
+    return ({"begin_norm_axis": begin, "begin_params_axis": parameters, "epsilon": eps} for eps in _EPSILONS)
+
+
+def _softmax_cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """With the loss's gradient."""
+    return -(labels.detach() * logits.log_softmax(-1)).sum(-1), (logits.softmax(-1) - labels).detach()
+
+
+def _sparse_cross_entropy(logits: Tensor, labels: Tensor, is_grad: bool = False) -> Tensor:
+    if is_grad:
+        return (logits.softmax(-1) - functional.one_hot(labels.long(), logits.shape[-1])) / len(logits)
+    return functional.cross_entropy(logits, labels.long())
+
+
+def _nll_loss(logits: Tensor, labels: Tensor, weight: Tensor, reduction: str = "mean", ignore_index: int = -100) -> Any:
+    weight = weight.detach().to(logits.dtype)
+    return functional.nll_loss(logits, labels.long(), weight, ignore_index=ignore_index, reduction=reduction)
+
+
+def _loss(row: Api, complete: bool = True) -> Api:
+    def guess(_: Arguments, outputs: Outputs) -> list[Attributes]:
+        return [{"reduction": reduction} for reduction in (["none"] if outputs[0].shape else ["mean", "sum"])]
+
+    return inferred(row, "reduction", guess, complete)
+
+
+_KEEP_PROB = Arg(None, "keep_prob", default=0.5)
+
+
+def _dropout(function: Any, mask_axes: int | None = None) -> Api:
+    tests = Dropout(lambda given: 1 - _KEEP_PROB(given), lambda _: True, lambda rank: mask_axes or rank)
+    row = tests.row(lambda x, keep_prob=0.5, **_: function(x, 1 - keep_prob), canonical=only(0))
+    return guessed(row, "keep_prob", *_KEEP_PROBS)
+
+
+def _mask_bits(shape: Any, keep_prob: Any, **_: Any) -> Tensor:
+    """A bit for each element, in whole groups of 128."""
+    kept = torch.rand(math.ceil(math.prod(plain(shape)) / 128) * 16, 8) < float(keep_prob)
+    return (kept * 2 ** torch.arange(8)).sum(1).to(torch.uint8)
+
+
+def _bit_rate(draw: Draw) -> str | None:
+    shape, keep_prob = draw.arguments.args
+    bits = unpack_bits(draw.outputs[0])[: math.prod(plain(shape)) // 8 * 8]
+    kept, slack = int(bits.count_nonzero()), resolution(torch.as_tensor(keep_prob).dtype)
+    wrong = rate_differs(kept, len(bits), float(keep_prob), slack)
+    return f"{kept} of {len(bits)} bits are set, where keep_prob is {float(keep_prob):.3g}" if wrong else None
+
+
+def _attention_attributes(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
+    query, key = arguments.get(0, "query").shape, arguments.get(1, "key").shape
+    mask, rows = arguments.get(6, "attn_mask"), outputs[0].shape  # (batch, heads, queries, 8) or (tokens, heads, 8)
+    if len(rows) < 3:
+        return
+    batch, heads, length = rows[0], rows[1], rows[-2]
+    shapes = {
+        "BNSD": (batch, heads, length),
+        "BSND": (batch, length, heads),
+        "BSH": (batch, length),
+        "SBH": (length, batch),
+    }
+    packed = arguments.get(8, "actual_seq_qlen") is not None
+    layouts = ["TND" if len(query) == 3 else "TH"] if packed else [n for n, x in shapes.items() if x == query[:-1]]
+    for layout in layouts:
+        size = query[-1] // heads if "H" in layout else query[-1]
+        keys = key[{"BNSD": 2, "SBH": 0}.get(layout, 1)]
+        token = mask is not None and mask.shape == (2048, 2048) and (packed or (length, keys) != (2048, 2048))
+        # A bias may be added before or after scaling, which at a scale of 1 is the same.
+        scales = (size**-0.5, 1.0)[:: 1 if arguments.get(3, "real_shift") is None else -1]
+        keep_probs = (1.0,) if arguments.get(4, "drop_mask") is None else _KEEP_PROBS[:2]
+        for scale, mode, keep_prob in product(scales, (3, 2) if token else (0,), keep_probs):
+            yield {
+                "head_num": heads,
+                "input_layout": layout,
+                "scale_value": scale,
+                "sparse_mode": mode,
+                "keep_prob": keep_prob,
+            }
+
+
+def _inference_attributes(arguments: Arguments, _: Outputs) -> Iterator[Attributes]:
+    """The shapes of layout BSH do not tell the heads, so the usual head sizes are tried."""
+    query, key = arguments.get(0, "query").shape, arguments.get(1, "key")
+    key = (key if isinstance(key, Tensor) else key[0]).shape
+    heads = [(query[1], key[1], query[3])] if len(query) == 4 else []
+    heads += [
+        (query[2] // d, key[2] // d, d)
+        for d in (128, 64, 32, 16)
+        if len(query) == 3 and not (query[2] % d or key[2] % d)
+    ]
+    for count, key_count, size in heads:
+        layout = "BNSD" if len(query) == 4 else "BSH"
+        yield {"num_heads": count, "num_key_value_heads": key_count, "input_layout": layout, "scale_value": size**-0.5}
+
+
+def _group_attributes(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
+    group_types = (-1,) if arguments.get(7, "group_list") is None else (0, 2)
+    for group_type, a, b in product(group_types, (False, True), (False, True)):
+        yield {"split_item": 3 * (len(outputs) == 1), "group_type": group_type, "transpose_a": a, "transpose_b": b}
+
+
+def _adam(var: Tensor, m: Tensor, v: Tensor, *args: Any, use_nesterov: bool = False, **_: Any) -> Any:
+    return optimizers.adam((var, m, v), args[-1], args[:-1], use_nesterov)
+
+
+def _momentum(var: Tensor, velocity: Tensor, lr: Any, grad: Tensor, momentum: Any, **attributes: Any) -> Tensor:
+    lr, momentum = optimizers.scalars(var, lr, momentum)
+    velocity = velocity * momentum + grad
+    return (var - lr * (grad + velocity * momentum if attributes.get("use_nesterov") else velocity)).to(var.dtype)
+
+
+def _sgd(
+    var: Tensor, grad: Tensor, lr: Tensor, velocity: Tensor, momentum: Tensor, first: Tensor, **attributes: Any
+) -> Tensor:
+    grad = grad + attributes.get("weight_decay", 0.0) * var
+    velocity = grad.where(first > 0, velocity * momentum + grad * (1 - attributes.get("dampening", 0.0)))
+    step = grad + velocity * momentum if attributes.get("nesterov") else velocity
+    return var - lr * step.where(momentum > 0, grad)
+
+
+def _adam_step(name: str, reference: Any) -> Api:
+    """The CPU kernels update the state and leave their outputs unwritten, so a replay reads the state."""
+
+    def on_device(*args: Any, **attributes: Any) -> Any:
+        pkgutil.resolve_name(f"mindspore.ops.{name}")(**attributes)(*args)
+        return args[:3]
+
+    def restore(arguments: Arguments, _: Outputs) -> list[Reading]:
+        return [Reading(arguments, "the outputs are taken to be the updated state", certain=False)]
+
+    return norms.rowwise(reference, constrain=non_negative(Arg(2, "v")), mutates=True, path=on_device, restore=restore)
+
+
+_LAYER_NORM = inferred(like("layer_norm", _layer_norm, canonical=only(0)), "epsilon", _layer_norm_attributes, False)
+_BATCH_NORM = like(
+    "batch_norm", _batch_norm, canonical=only(0), constrain=non_negative(Arg(4)), mutates=True, restore=None
+)
+
+TABLE: Table = {
+    "BatchNorm": inferred(_BATCH_NORM, "is_training", _batch_norm_attributes, complete=False),
+    "LayerNorm": _LAYER_NORM,
+    "LayerNormV3": _LAYER_NORM,
+    "LayerNormExt": like("layer_norm", canonical=only(0)),
+    "RmsNorm": guessed(norms.RMS_NORM, "epsilon", 1e-6, *(eps for eps in _EPSILONS if eps != 1e-6)),
+    "SoftmaxCrossEntropyWithLogits": like(
+        "cross_entropy", _softmax_cross_entropy, constrain=normalised(Arg(1, "labels")), restore=None
+    ),
+    "SparseSoftmaxCrossEntropyWithLogits": inferred(
+        like("cross_entropy", _sparse_cross_entropy, constrain=class_targets(), restore=None),
+        "is_grad",
+        lambda _, outputs: [{"is_grad": len(outputs[0].shape) == 2}],
+    ),
+    "NLLLoss": _loss(like("nll_loss", _nll_loss, canonical=only(0), constrain=class_targets()), complete=False),
+    "BinaryCrossEntropy": _loss(
+        bound(OPS["binary_cross_entropy"], lambda x, y, weight=None, reduction="mean": (x, y, weight, reduction))
+    ),
+    "BCEWithLogitsLoss": _loss(
+        bound(
+            OPS["binary_cross_entropy_with_logits"],
+            lambda x, y, weight=None, posWeight=None, reduction="mean": (x, y, weight, posWeight, reduction),
+        )
+    ),
+    "SmoothL1Loss": _loss(
+        bound(OPS["smooth_l1_loss"], lambda x, y, beta=1.0, reduction="none": (x, y, beta, reduction)), complete=False
+    ),
+    "Dropout": _dropout(functional.dropout),
+    "Dropout2D": _dropout(functional.dropout2d, 2),
+    "Dropout3D": _dropout(functional.dropout3d, 2),
+    "DropoutGenMask": Api(_mask_bits, Kind.RANDOM, randomness=Randomness(_bit_rate)),
+    "FlashAttentionScore": inferred(attention_rows.FLASH_PRIMITIVE.api(), "head_num", _attention_attributes, False),
+    "PromptFlashAttention": inferred(attention_rows.PROMPT.api(), "num_heads", _inference_attributes, False),
+    "IncreFlashAttention": inferred(attention_rows.INCREMENTAL_PRIMITIVE, "num_heads", _inference_attributes, False),
+    "GroupedMatmul": inferred(experts.GROUPED_MATMUL, "split_item", _group_attributes, tried=True),
+    "Adam": guessed(_adam_step("Adam", _adam), "use_nesterov", False, True),
+    "AdamWeightDecay": _adam_step("AdamWeightDecay", optimizers.adam_weight_decay),
+    "ApplyMomentum": guessed(norms.rowwise(_momentum, mutates=True), "use_nesterov", False, True, complete=True),
+    "SGD": guessed(norms.rowwise(_sgd, mutates=True), "nesterov", False, True),
+}

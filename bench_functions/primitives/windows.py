@@ -1,0 +1,244 @@
+"""Convolution, pooling and resizing. Their strides, paddings and kernels are searched for among those that fit."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from bench_functions.api import Api, Arguments, Recorded, Table
+from bench_functions.mindspore_ops.layers import avg_pool, conv
+from bench_functions.mindspore_ops.rows import like, plain, spread
+from bench_functions.primitives.attributes import Attributes, bound, inferred
+from bench_functions.primitives.plain import OPS
+
+Outputs = Sequence[Recorded]
+_DILATIONS = (1, 2, 3, 4, 6, 8, 12, 16, 18, 24, 36)
+_PADDINGS = ("half", "same", 0, 1, 2, 3, "full")
+
+
+class Window(NamedTuple):
+    """Along one axis."""
+
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+
+def _same_padding(size: int, span: int, stride: int) -> tuple[int, int]:
+    total = max((math.ceil(size / stride) - 1) * stride + span - size, 0)
+    return total // 2, total - total // 2
+
+
+def _window(size: int, result: int, kernel: int, stride: int, dilation: int, padding: Any) -> Window | None:
+    if size == result == 1 and kernel == 1:  # the axis that a 1-d or 2-d layer adds
+        return Window(1, 1, 1, 0, 0)
+    span = dilation * (kernel - 1) + 1
+    amount = {"half": span // 2, "full": span - 1}.get(padding, padding)
+    sides = _same_padding(size, span, stride) if padding == "same" else (amount, amount)
+    fits = (size + sum(sides) - span) // stride + 1 == result and max(sides) < max(span, 2)
+    return Window(kernel, stride, dilation if kernel > 1 else 1, *sides) if fits else None
+
+
+def _fitting(sizes: Sequence[int], results: Sequence[int], options: list[list[tuple[Any, ...]]]) -> Iterator[Any]:
+    """A window per axis. Those that treat all axes alike come first, then mixtures of each axis's likeliest."""
+    by_axis = [
+        [_window(size, result, *option) for option in choices]
+        for size, result, choices in zip(sizes, results, options, strict=True)
+    ]
+    alike = [windows for windows in zip(*by_axis, strict=True) if all(windows)]
+    mixed = product(*(list(dict.fromkeys(filter(None, windows)))[:3] for windows in by_axis))
+    seen = set()
+    for windows in (*alike[:16], *mixed, *alike[16:]):
+        if (
+            key := tuple(w._replace(stride=1) if n == 1 else w for w, n in zip(windows, results, strict=True))
+        ) not in seen:
+            seen.add(key)
+            yield windows
+
+
+def _strides(sizes: Sequence[int], results: Sequence[int]) -> list[int]:
+    ratio = max(size / max(result, 1) for size, result in zip(sizes, results, strict=True))
+    return sorted({*range(1, 9), round(ratio) or 1}, key=lambda stride: abs(math.log(stride / ratio)))
+
+
+def _padding(windows: Sequence[Window], sizes: Sequence[int]) -> tuple[str, Any]:
+    sides = [(window.before, window.after) for window in windows]
+    same = [_same_padding(n, w.dilation * (w.kernel - 1) + 1, w.stride) for w, n in zip(windows, sizes, strict=True)]
+    if not any(map(any, sides)):
+        return "valid", 0
+    return ("same", 0) if sides == same else ("pad", tuple(side for pair in sides for side in pair))
+
+
+def _convolutions(large: Sequence[int], small: Sequence[int], kernel: Sequence[int]) -> Iterator[Attributes]:
+    choices = list(product(_DILATIONS, _strides(large, small), _PADDINGS))
+    options = [[(width, stride, dilation, padding) for dilation, stride, padding in choices] for width in kernel]
+    for windows in _fitting(large, small, options):
+        _, stride, dilation, _, _ = zip(*windows, strict=True)
+        mode, pad = _padding(windows, large)
+        yield {"kernel_size": tuple(kernel), "stride": stride, "dilation": dilation, "pad_mode": mode, "pad": pad}
+
+
+def _convolution_attributes(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
+    x, weight = (tensor.shape for tensor in arguments.args[:2])
+    if x[1] % weight[1] == 0 and outputs[0].shape[1] == weight[0]:
+        for attributes in _convolutions(x[2:], outputs[0].shape[2:], weight[2:]):
+            yield {"out_channel": weight[0], **attributes, "group": x[1] // weight[1]}
+
+
+def _transposed_attributes(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
+    x, weight = (tensor.shape for tensor in arguments.args[:2])
+    for attributes in _convolutions(outputs[0].shape[2:], x[2:], weight[2:]):
+        yield {"out_channel": weight[0], **attributes, "group": outputs[0].shape[1] // weight[1]}
+
+
+def _convolve(
+    x: Tensor, weight: Tensor, stride: Any = 1, pad_mode: str = "valid", pad: Any = 0, dilation: Any = 1, **others: Any
+) -> Tensor:
+    if others.get("data_format") == "NHWC":
+        channels_first = x.movedim(-1, 1), weight.movedim(-1, 1)
+        return conv(*channels_first, None, stride, pad_mode, pad, dilation, others.get("group", 1)).movedim(1, -1)
+    return conv(x, weight, None, stride, pad_mode, pad, dilation, others.get("group", 1))
+
+
+def _convolve_transposed(x: Tensor, weight: Tensor, shape: Any, **attributes: Any) -> Tensor:
+    """The gradient of the convolution's input."""
+    image = x.new_zeros(plain(shape), requires_grad=True)
+    with torch.enable_grad():
+        total = (_convolve(image, weight, **attributes) * x).sum()
+    return torch.autograd.grad(total, image, create_graph=x.requires_grad or weight.requires_grad)[0]
+
+
+def _poolings(arguments: Arguments, outputs: Outputs, paddings: Sequence[Any]) -> Iterator[Any]:
+    sizes, results = arguments.args[0].shape[2:], outputs[0].shape[2:]
+    choices = [
+        (kernel, stride, padding)
+        for stride in _strides(sizes, results)[:3]
+        for kernel in dict.fromkeys((stride, 3, stride + 1, 2, 5, 7, 4, 9, 13))
+        for padding in paddings
+        if kernel > 1
+    ]
+    # A window as large as the axis is global pooling; an axis of size 1 has none.
+    options = [
+        [(size, 1, 1, 0), *((kernel if size > 1 else 1, stride, 1, padding) for kernel, stride, padding in choices)]
+        for size in sizes
+    ]
+    return _fitting(sizes, results, options)
+
+
+def _pool_attributes(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
+    for windows in _poolings(arguments, outputs, (0, "same")):
+        kernel, strides, *_ = zip(*windows, strict=True)
+        if (mode := _padding(windows, arguments.args[0].shape[2:])[0]) != "pad":
+            yield {"kernel_size": kernel, "strides": strides, "pad_mode": mode}
+
+
+def _padded_pool_attributes(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
+    for windows in _poolings(arguments, outputs, (0, 1, "half")):
+        kernel, strides, _, pads, _ = zip(*windows, strict=True)
+        if all(2 * pad <= width for pad, width in zip(pads, kernel, strict=True)):
+            yield {"ksize": kernel, "strides": strides, "pads": pads}
+
+
+def _pool_3d_attributes(pad_name: str, counts: Sequence[Attributes]) -> Any:
+    def guess(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
+        for windows in _poolings(arguments, outputs, (0, 1, "half", "same")):
+            kernel, strides, *_ = zip(*windows, strict=True)
+            pad = tuple(side for window in windows for side in window[3:])
+            mode = "valid" if not any(pad) else "pad" if pad[::2] == pad[1::2] else "same"
+            for count in counts if any(pad) else counts[:1]:
+                padding = {"pad_mode": mode, pad_name: pad if mode == "pad" else 0}
+                yield {"kernel_size": kernel, "strides": strides, **padding, **count}
+
+    return guess
+
+
+def _geometry(x: Tensor, kernel_size: Any, strides: Any, pad_mode: str, pad: Any) -> tuple[Any, Any, tuple[int, ...]]:
+    rank = x.dim() - 2
+    kernel, strides = spread(kernel_size, rank)[-rank:], spread(strides, rank)[-rank:]
+    if pad_mode.lower() != "same":
+        return kernel, strides, spread(pad, 2 * rank)
+    axes = zip(x.shape[2:], kernel, strides, strict=True)
+    return kernel, strides, tuple(side for axis in axes for side in _same_padding(*axis))
+
+
+def _max_pool(
+    x: Tensor, kernel_size: Any = 1, strides: Any = 1, pad_mode: str = "valid", pad_list: Any = 0, **others: Any
+) -> Tensor:
+    if others.pop("data_format", "") == "NHWC":
+        return _max_pool(x.movedim(-1, 1), kernel_size, strides, pad_mode).movedim(1, -1)
+    kernel, strides, sides = _geometry(x, kernel_size, strides, pad_mode, pad_list)
+    last_first = [side for at in range(len(sides), 0, -2) for side in sides[at - 2 : at]]
+    pool = getattr(functional, f"max_pool{len(kernel)}d")
+    return pool(
+        functional.pad(x, last_first, value=-math.inf), kernel, strides, ceil_mode=bool(others.get("ceil_mode"))
+    )
+
+
+def _average_pool(
+    x: Tensor, kernel_size: Any = 1, strides: Any = 1, pad_mode: str = "valid", pad: Any = 0, **others: Any
+) -> Tensor:
+    if others.get("data_format") == "NHWC":
+        return _average_pool(x.movedim(-1, 1), kernel_size, strides, pad_mode).movedim(1, -1)
+    counted = others.get("count_include_pad", x.dim() == 5)
+    geometry = _geometry(x, kernel_size, strides, pad_mode, pad)
+    return avg_pool(x, *geometry, bool(others.get("ceil_mode")), counted, others.get("divisor_override") or 0)
+
+
+def _with_indices(x: Tensor, ksize: Any, strides: Any, pads: Any, dilation: Any = 1, **others: Any) -> tuple[Any, ...]:
+    sizes = (spread(size, 3)[-3:] for size in (ksize, strides, pads, dilation))
+    return x, *sizes, bool(others.get("ceil_mode")), True
+
+
+def _adaptive(name: str, *more: Any) -> Api:
+    row = bound(OPS[name], lambda x, output_size: (x, plain(output_size), *more))
+    return inferred(row, "output_size", lambda _, outputs: [{"output_size": outputs[0].shape[-int(name[-2]) :]}])
+
+
+def _resize_bilinear(x: Tensor, size: Any, align_corners: bool = False, half_pixel_centers: bool = False) -> Tensor:
+    if align_corners or half_pixel_centers:
+        return functional.interpolate(x, plain(size), mode="bilinear", align_corners=align_corners)
+    for axis, length in enumerate(plain(size), 2):  # each output starts at its source pixel's corner
+        position = torch.arange(length, dtype=torch.float64, device=x.device) * x.shape[axis] / length
+        low, weight = position.long(), position.frac().to(x.dtype).view(-1, *[1] * (3 - axis))
+        x = x.index_select(axis, low).lerp(x.index_select(axis, (low + 1).clamp(max=x.shape[axis] - 1)), weight)
+    return x
+
+
+def _corners(*_: Any) -> list[Attributes]:
+    return [{"align_corners": corners, "half_pixel_centers": centres} for corners, centres in _CORNERS]
+
+
+def _pointwise(guesses: list[Attributes]) -> bool:
+    """A 1 x 1 convolution that keeps the size can be nothing else."""
+    return {*guesses[0]["kernel_size"], *guesses[0]["stride"]} == {1} and guesses[0]["pad_mode"] == "valid"
+
+
+_CORNERS = ((False, True), (True, False), (False, False))
+_CONVOLUTION = inferred(like("conv2d", _convolve), "kernel_size", _convolution_attributes, _pointwise)
+_TRANSPOSED = inferred(like("conv_transpose2d", _convolve_transposed), "kernel_size", _transposed_attributes, False)
+_MAXIMUM = like("max_pool2d", _max_pool, canonical=None)
+_AVERAGE = like("avg_pool2d", _average_pool)
+_COUNTS = [{"count_include_pad": True}, {"count_include_pad": False}]
+
+TABLE: Table = {
+    "Conv2D": _CONVOLUTION,
+    "Conv3D": _CONVOLUTION,
+    "Conv2DTranspose": _TRANSPOSED,
+    "Conv2DBackpropInput": replace(_TRANSPOSED, path="mindspore.ops.operations.nn_ops.Conv2DBackpropInput"),
+    "MaxPool": inferred(_MAXIMUM, "kernel_size", _pool_attributes, complete=False),
+    "MaxPool3D": inferred(_MAXIMUM, "kernel_size", _pool_3d_attributes("pad_list", [{}]), complete=False),
+    "MaxPool3DWithArgmax": inferred(bound(like("max_pool3d"), _with_indices), "ksize", _padded_pool_attributes, False),
+    "AvgPool": inferred(_AVERAGE, "kernel_size", _pool_attributes, complete=False),
+    "AvgPool3D": inferred(_AVERAGE, "kernel_size", _pool_3d_attributes("pad", _COUNTS), complete=False),
+    "AdaptiveAvgPool2D": _adaptive("adaptive_avg_pool2d"),
+    "AdaptiveAvgPool3D": _adaptive("adaptive_avg_pool3d"),
+    "AdaptiveMaxPool2D": _adaptive("adaptive_max_pool2d", True),
+    "ResizeBilinearV2": inferred(like("interpolate", _resize_bilinear, restore=None), "align_corners", _corners),
+}
