@@ -7,22 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bench_functions.api import Api, Kind, Reading, Table
+from bench_functions.api import Api, Kind, Table
+from bench_functions.arguments import Arg
 from bench_functions.constraints import non_negative, nonzero_divisor
 from bench_functions.mindspore_ops import special
-from bench_functions.mindspore_ops.rows import Function, beside, cast, like, plain, redefined, same
-from bench_functions.pytorch.rows import derive
-
-
-def _either_a_number(function: Function) -> Function:
-    """MindSpore takes a Python number for either operand, where torch wants a tensor."""
-
-    def reference(input: Any, other: Any, **options: Any) -> Tensor:
-        dtype = torch.result_type(input, other)
-        device = next((value.device for value in (input, other) if isinstance(value, Tensor)), None)
-        return function(*(torch.as_tensor(value, dtype=dtype, device=device) for value in (input, other)), **options)
-
-    return reference
+from bench_functions.mindspore_ops.rows import Function, beside, cast, complex_if_recorded, like, plain, redefined, same
+from bench_functions.mint.adapters import adapted, tensor_operands
 
 
 def each(function: Function, input: Any) -> Any:
@@ -70,18 +60,15 @@ _BINARY = same(
     "floor_divide": like("floor_divide", partial(torch.div, rounding_mode="floor")),
     "truncate_div": like("floor_divide", partial(torch.div, rounding_mode="trunc")),
     "xdivy": like(
-        "div", lambda x, y: torch.where(x == 0, 0, x / y.where(x != 0, 1)), constrain=nonzero_divisor(), restore=None
+        "div",
+        lambda input, other: (input / other.where(input != 0, 1)).where(input != 0, 0),
+        constrain=nonzero_divisor(),
+        restore=None,
     ),
-    "zeta": like("exp", lambda x, y: torch.special.zeta(x.detach(), y)),
+    "zeta": like("exp", lambda input, other: torch.special.zeta(input.detach(), other)),
 }
 
-_COMPLEX_ABS = like("abs", lambda input: input.abs().to(input.dtype))  # as the CPU kernel returns it
-_ABS = like(
-    "abs",
-    restore=lambda call, recorded: [
-        Reading(call, api=_COMPLEX_ABS if recorded and recorded[0].dtype.is_complex else None)
-    ],
-)
+_NUMBERS = tensor_operands(Arg(0, "input"), Arg(1, "other"), both=True)
 
 TABLE: Table = {
     **same(
@@ -94,7 +81,7 @@ TABLE: Table = {
         celu elu glu hardshrink hardsigmoid hardswish logsigmoid mish prelu relu6 selu silu softplus softshrink
         softsign tanhshrink threshold"""
     ),
-    **{name: derive(row, reference=_either_a_number(row.reference)) for name, row in _BINARY.items()},
+    **{name: adapted(row, _NUMBERS) for name, row in _BINARY.items()},
     **redefined(
         addcdiv=lambda input, tensor1, tensor2, value=1: input + value * tensor1 / tensor2,
         addcmul=lambda input, tensor1, tensor2, value=1: input + value * tensor1 * tensor2,
@@ -113,8 +100,8 @@ TABLE: Table = {
         softmax=softmax,
         softmin=lambda input, dim=-1, *, dtype=None: softmax(-cast(input, dtype), dim),
     ),
-    "abs": _ABS,
-    "absolute": _ABS,
+    "abs": complex_if_recorded(like("abs")),
+    "absolute": complex_if_recorded(like("abs")),
     "accumulate_n": like("sum", lambda input: sum(input[1:], input[0])),
     "addn": like("sum", lambda input: sum(input[1:], input[0])),
     "approximate_equal": like("isclose", lambda input, other, tolerance=1e-5: (input - other).abs() < tolerance),

@@ -184,6 +184,14 @@ def _fractional_max_pool(name: str) -> Api:
     return adapted(like(name), constant(samples), restore=restore)
 
 
+def _recorded_size(arguments: Arguments, recorded: Sequence[Recorded]) -> list[Reading]:
+    """The size is a tensor, of which statistics do not tell which element is the height."""
+    size = Arg(1, "output_size")
+    if recorded and torch.is_tensor(size(arguments)):
+        size.set(arguments, size(arguments).new_tensor(recorded[0].shape[-2:]))
+    return [Reading(arguments)]
+
+
 _CONV = like("conv2d", conv)
 _AVERAGE = like("avg_pool2d", avg_pool)
 
@@ -200,14 +208,14 @@ TABLE: Table = {
         affine_grid=affine_grid,
         batch_norm=batch_norm,
         embedding=embedding,
-        fold=fold,
         interpolate=interpolate,
         max_pool2d=max_pool2d,
         unfold=unfold,
     ),
     "bias_add": like("add", lambda input, bias: input + bias.reshape(-1, *[1] * (input.ndim - 2))),
     "bidense": like("bilinear"),
-    "col2im": like("fold", col2im),
+    "col2im": like("fold", col2im, restore=_recorded_size),
+    "fold": like("fold", fold, restore=_recorded_size),
     "dense": like("linear", dense),
     "lrn": like("local_response_norm", lrn),
     "upsample": like("interpolate", interpolate),

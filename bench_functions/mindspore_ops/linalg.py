@@ -8,10 +8,28 @@ from torch import Tensor, linalg
 from bench_functions import canonical
 from bench_functions.api import Api, Kind, Table
 from bench_functions.arguments import Arg, is_integer
-from bench_functions.constraints import all_of, dominant_diagonal, pivots, positive_definite, well_conditioned
-from bench_functions.mindspore_ops.rows import axes, beside, cast, like, plain, redefined, same, spread
+from bench_functions.constraints import (
+    all_of,
+    ascending,
+    dominant_diagonal,
+    pivots,
+    positive_definite,
+    well_conditioned,
+)
+from bench_functions.mindspore_ops.rows import (
+    axes,
+    beside,
+    cast,
+    complex_if_recorded,
+    like,
+    plain,
+    redefined,
+    same,
+    spread,
+)
 from bench_functions.mint.adapters import adapted, by_keyword, converted
 from bench_functions.pytorch.linalg import FFT, LINALG
+from bench_functions.pytorch.rows import derive
 
 
 def _scaled_sum(input: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
@@ -141,19 +159,23 @@ def matrix_diag(
 
 
 _FACTORS = Arg(1, "LU_data")
-_SVD = canonical.svd_factors(u=1, s=0)
+
+_SCALED_SUMS = redefined(
+    addbmm=lambda input, batch1, batch2, beta=1, alpha=1: beta * input + alpha * (batch1 @ batch2).sum(0),
+    addmm=lambda input, mat1, mat2, beta=1, alpha=1: beta * input + alpha * (mat1 @ mat2),
+    addmv=lambda input, mat, vec, beta=1, alpha=1: _scaled_sum(input, mat @ vec, beta, alpha),
+    addr=lambda input, vec1, vec2, beta=1, alpha=1: _scaled_sum(input, vec1.outer(vec2), beta, alpha),
+    baddbmm=lambda input, batch1, batch2, beta=1, alpha=1: beta * input + alpha * (batch1 @ batch2),
+)
 
 TABLE: Table = {
+    # MindSpore composes these from a product and a sum, and rounds each.
+    **{name: derive(row, composite=False) for name, row in _SCALED_SUMS.items()},
     **same(
         """cdist cholesky cholesky_inverse cholesky_solve det einsum geqrf ger inner inverse
-        kron matmul matrix_exp matrix_power mm orgqr outer pdist slogdet"""
+        kron matmul matrix_exp matrix_power mm orgqr outer pdist"""
     ),
     **redefined(
-        addbmm=lambda input, batch1, batch2, beta=1, alpha=1: beta * input + alpha * (batch1 @ batch2).sum(0),
-        addmm=lambda input, mat1, mat2, beta=1, alpha=1: beta * input + alpha * (mat1 @ mat2),
-        addmv=lambda input, mat, vec, beta=1, alpha=1: _scaled_sum(input, mat @ vec, beta, alpha),
-        addr=lambda input, vec1, vec2, beta=1, alpha=1: _scaled_sum(input, vec1.outer(vec2), beta, alpha),
-        baddbmm=lambda input, batch1, batch2, beta=1, alpha=1: beta * input + alpha * (batch1 @ batch2),
         bmm=lambda input, mat2: input @ mat2,
         cross=cross,
         dot=dot,
@@ -178,18 +200,19 @@ TABLE: Table = {
     "lu_unpack": Api(lu_unpack, Kind.EXACT, constrain=pivots(Arg(1, "LU_pivots"))),
     "matrix_band_part": like("tril", matrix_band_part),
     "matrix_determinant": like("det"),
-    "matrix_diag": like("diag_embed", matrix_diag),
-    "matrix_diag_part": like("diagonal", matrix_diag_part),
+    "matrix_diag": like("diag_embed", matrix_diag, constrain=ascending(Arg(1, "k"))),
+    "matrix_diag_part": like("diagonal", matrix_diag_part, constrain=ascending(Arg(1, "k"))),
     "matrix_norm": like("norm", matrix_norm),
-    "matrix_set_diag": like("diagonal_scatter", matrix_set_diag),
+    "matrix_set_diag": like("diagonal_scatter", matrix_set_diag, constrain=ascending(Arg(2, "k"))),
     "matrix_solve": like(
         "inverse",
         lambda matrix, rhs, adjoint=False: linalg.solve(matrix.mH if adjoint else matrix, rhs),
         constrain=well_conditioned(Arg(0, "matrix")),
     ),
     "pinv": adapted(LINALG["pinv"], converted(plain, Arg(None, "atol"), Arg(None, "rtol"))),
+    "slogdet": complex_if_recorded(like("slogdet")),
     "stft": like("sum", stft),
-    "svd": like("svd", svd, canonical=_SVD),
+    "svd": complex_if_recorded(like("svd", svd, canonical=canonical.svd_factors(u=1, s=0))),
     "tensor_dot": like("tensordot", tensor_dot),
     "vecdot": like("dot", lambda input, other, *, dim=-1: (input.conj() * other).sum(dim)),
     "vector_norm": like("norm", vector_norm),

@@ -112,7 +112,7 @@ def mirror_pad(input: Tensor, paddings: Any, mode: str) -> Tensor:
 
 def space_to_batch_nd(input: Tensor, block_size: Any, paddings: Any) -> Tensor:
     blocks = spread(block_size, len(paddings))
-    output = functional.pad(input, sum(reversed(paddings), ()))
+    output = functional.pad(input, sum(reversed(plain(paddings)), ()))
     for back, block in enumerate(reversed(blocks), 1):
         output = output.unflatten(-back, (-1, block)).movedim(-back, 0).flatten(0, 1)
     return output
@@ -138,6 +138,11 @@ def diag(input: Tensor) -> Tensor:
     return input.flatten().diag().reshape(*input.shape, *input.shape)
 
 
+def combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> Tensor:
+    chosen = torch.combinations(input, r, with_replacement)
+    return chosen if len(chosen) else chosen.flatten()
+
+
 def _atleast(function: Function, inputs: Any) -> Any:
     return function(inputs)
 
@@ -153,7 +158,7 @@ _REVERSIBLE = indices_in_range(
 
 TABLE: Table = {
     **same(
-        """adjoint argwhere block_diag cat channel_shuffle chunk column_stack combinations concat
+        """adjoint argwhere block_diag cat channel_shuffle chunk column_stack concat
         diag_embed diagflat diagonal diagonal_scatter dstack fliplr flipud hstack moveaxis movedim narrow nonzero numel
         ones_like pixel_shuffle pixel_unshuffle ravel rot90 row_stack select_scatter slice_scatter stack swapaxes
         swapdims t tril tril_indices triu triu_indices unbind unsqueeze vstack zeros_like"""
@@ -167,6 +172,7 @@ TABLE: Table = {
         blackman_window=_window(torch.blackman_window, None),
         broadcast_to=broadcast_to,
         cartesian_prod=lambda *inputs: torch.cartesian_prod(*inputs).reshape(-1, len(inputs)),
+        combinations=combinations,
         diag=diag,
         dsplit=lambda input, indices_or_sections: input.tensor_split(indices_or_sections, 2),
         expand=lambda input, size: broadcast_to(input, size),
