@@ -45,7 +45,9 @@ def large_decoder() -> tuple[Callable[..., ms.Tensor], list[ms.Tensor]]:
             x = mint.add(x, feed_forward(rms_norm(x), *weights[at + 4 : at + 7]))
         return mint.mean(mint.pow(x, 2))
 
-    per_layer = [[*(weight(hidden, hidden) for _ in "qkvo"), *feed_forward_weights(hidden, 2816)] for _ in range(layers)]
+    per_layer = [
+        [*(weight(hidden, hidden) for _ in "qkvo"), *feed_forward_weights(hidden, 2816)] for _ in range(layers)
+    ]
     return loss, [weight(1, tokens, hidden) * 32, *(w for layer in per_layer for w in layer)]
 
 

@@ -160,7 +160,7 @@ class Judge:
             forms = outcome.outputs if is_sensitivity else self._forms(outcome)
             return forms[at] if at < len(forms) else None
 
-        return score_output(at, given, self._looks(pick, kind, operands), self.standard)
+        return score_output(at, given, self._looks(pick, kind, operands or tuple(self.bench.tensors)), self.standard)
 
     def _misfit(self, at: int, tested: Any) -> Score | None:
         """The score of an output whose shape or dtype is wrong."""

@@ -45,6 +45,7 @@ class Floors:
             if self.sensitivity is not None:
                 moved = self._scale(block, self.sensitivity[block], self._sensitivity_columns)
                 floor = torch.maximum(floor, moved * (self.precision.accumulator_eps / 2))
+                floor = floor.clamp_min(self._residue)
         if self.control is not None:
             fit = self._fit
             shown = torch.maximum(scale, magnitude) * fit.relative
@@ -60,6 +61,7 @@ class Floors:
         error = torch.maximum(ulp / 4, self._control_error(block))
         if self.sensitivity is not None:
             error = torch.maximum(error, self.sensitivity[block] * (self.precision.accumulator_eps / 2))
+            error = error.clamp_min(self._residue)
         return squares(error)
 
     def rounded_control(self, block: Block) -> torch.Tensor:
@@ -90,9 +92,17 @@ class Floors:
         if self.control is not None:
             # A sum that is exactly zero leaves the accumulator's noise at the size of the other rows' terms.
             noise = self._bench_peak * self.precision.accumulator_eps / self.precision.eps
-            if (cancelled := rows <= self._bench_peak * _CANCELLED).any():
+            if (cancelled := (rows if columns is None else scale) <= self._bench_peak * _CANCELLED).any():
                 scale = scale.double().masked_fill_(cancelled, noise)
         return scale
+
+    @cached_property
+    def _residue(self) -> float:
+        """Where the result is zero for any input, no nudge shows its terms; they are of the operands' size."""
+        assert self.sensitivity is not None
+        if self._bench_peak > peak(self.sensitivity) * 2.0**-30:
+            return 0.0
+        return self.precision.eps * max(map(peak, self.expected.operands), default=0.0)
 
     @cached_property
     def _bench_peak(self) -> float:

@@ -152,3 +152,10 @@ def test_injected_faults_are_caught_without_false_alarms():
     tally = inject(((19, 67),), seed=1)
     assert tally.faulty > 400
     assert (tally.missed, tally.false_alarms) == ([], [])
+
+
+def test_a_result_that_is_zero_for_any_input_may_hold_rounding_noise():
+    x = torch.tensor([[1.5], [-2.5]])
+    judge = judge_of("Functional.softmax", x, 1, incoming=torch.ones(2, 1))
+    assert judge.backward([torch.ones(2, 1)], [torch.full((2, 1), 1e-7)]).status is Status.PASS
+    assert judge.backward([torch.ones(2, 1)], [torch.full((2, 1), 1e-3)]).status is Status.ERROR

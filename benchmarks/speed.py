@@ -1,0 +1,138 @@
+"""Whole-process time and memory, side by side with msprobe: `python -m benchmarks.speed [WORK ...]`."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from benchmarks.corpus import DUMPS, PEER_RUNNER, print_table
+from benchmarks.floor import floor_seconds
+from benchmarks.service import round_trip
+from tests.service.servers import serving
+
+SCRATCH = tempfile.TemporaryDirectory(prefix="apicheck-bench-")
+APICHECK = [sys.executable, "-m", "checker"]
+
+
+@dataclass
+class Usage:
+    seconds: float
+    gigabytes: float  # the peak of the proportional set sizes of all its processes together
+
+
+def measured(command: list[object]) -> Usage:
+    peak, finished = 0, threading.Event()
+
+    def watch() -> None:
+        nonlocal peak
+        while not finished.wait(0.25):
+            with suppress(psutil.Error):
+                peak = max(peak, sum(p.memory_full_info().pss for p in [process, *process.children(recursive=True)]))
+
+    with tempfile.TemporaryFile() as log:
+        started = time.monotonic()
+        process = psutil.Popen(list(map(str, command)), stdout=log, stderr=log, cwd=Path(__file__).parents[1])
+        threading.Thread(target=watch).start()
+        status, seconds = process.wait(), time.monotonic() - started
+        finished.set()
+        if status not in (0, 1):
+            log.seek(0)
+            raise SystemExit(log.read().decode()[-2000:])
+    return Usage(seconds, peak / 1e9)
+
+
+def new_folder() -> Path:
+    return Path(tempfile.mkdtemp(dir=SCRATCH.name))
+
+
+@cache
+def dump_file(name: str) -> Path:
+    folder = DUMPS / name
+    if name == "million-records":
+        return _repeated(dump_file("ms-llama-stats"), 1_000_000)
+    if name in ("large-shapes", "experts"):
+        measured([sys.executable, "-m", "benchmarks.models", name, folder := new_folder()])
+    return next(folder.rglob("dump.json*"))
+
+
+def _repeated(source: Path, records: int) -> Path:
+    data, target = json.loads(gzip.decompress(source.read_bytes()))["data"], new_folder() / "dump.json"
+    texts = [(name.rsplit(".", 2), json.dumps(record, indent=1)) for name, record in data.items()]
+    with target.open("w") as file:
+        file.write('{"task": "statistics", "level": "L1", "framework": "mindspore", "data": {')
+        for number in range(records):
+            (api, count, direction), text = texts[number % len(texts)]
+            count = int(count) + number // len(texts) * len(texts)
+            file.write(f'{"," if number else ""}\n"{api}.{count}.{direction}": {text}')
+        file.write("}}")
+    return target
+
+
+@cache
+def peer(name: str) -> Usage | None:
+    python = os.environ.get("PEER_PYTHON")
+    return measured([python, PEER_RUNNER, dump_file(name), new_folder()]) if python else None
+
+
+def command_line(name: str, *options: str) -> Usage:
+    return measured([*APICHECK, "run", dump_file(name), "-o", new_folder(), *options])
+
+
+def service_job(name: str) -> Usage:
+    """From POST to the CSV, as the second job of a running service."""
+    with serving(new_folder()) as server:
+        round_trip(server, dump_file(name))
+        time.sleep(1)  # a person does not post back to back
+        return Usage(round_trip(server, dump_file(name)), 0.0)
+
+
+# Name: the dump, how it is run, and whether msprobe runs it too.
+WORK: dict[str, tuple[str, Callable[[str], Usage], bool]] = {
+    **{
+        name: (name, command_line, True)
+        for name in (
+            "ms-llama-stats",
+            "ms-llama-stats-fp16",
+            "pt-gpt2-stats",
+            "large-shapes",
+            "experts",
+            "ms-cnn-stats",
+        )
+    },
+    "ms-cnn-stats:service": ("ms-cnn-stats", service_job, True),
+    **{
+        f"{name}:no-merge": (name, lambda name: command_line(name, "--no-merge"), True)
+        for name in ("ms-llama-stats", "ms-llama-stats-fp16", "large-shapes")
+    },
+    "million-records": ("million-records", command_line, False),
+}
+ONLY_BY_NAME = {"pt-llama-gpu-stats": ("pt-llama-gpu-stats", command_line, False)}  # many minutes on a CPU
+
+
+def main() -> None:
+    rows = [["`apicheck --help`", f"{measured([*APICHECK, '--help']).seconds:.2f} s", *[""] * 5]]
+    for label in sys.argv[1:] or (WORK if DUMPS.is_dir() else ["large-shapes", "experts"]):
+        name, run, with_peer = (WORK | ONLY_BY_NAME)[label]
+        ours, theirs = run(name), peer(name) if with_peer else None
+        has_floor = with_peer and run is not service_job
+        floor = f"{floor_seconds(dump_file(name), merge='no-merge' not in label):.1f} s" if has_floor else ""
+        cells = [f"{theirs.seconds:.1f} s", f"{theirs.seconds / ours.seconds:.1f}x"] if theirs else ["", ""]
+        memory = [f"{usage.gigabytes:.2f} GB" if usage and ours.gigabytes else "" for usage in (ours, theirs)]
+        rows.append([label, f"{ours.seconds:.2f} s", *cells, floor, *memory])
+        print(*rows[-1], sep="  ", file=sys.stderr)
+    print_table(["Work", "apicheck", "msprobe", "Ratio", "Floor", "Memory", "msprobe's memory"], rows)
+
+
+if __name__ == "__main__":
+    main()
