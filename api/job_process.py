@@ -53,6 +53,7 @@ def _end_with_server() -> None:
 
 def main() -> None:
     threading.Thread(target=_end_with_server, daemon=True).start()
+    os.nice(5)  # requests come first
     with suppress(OSError):  # if a dump is too large for the host, the system should end this process, not the server
         Path("/proc/self/oom_score_adj").write_text("900")
     for module in ("checker.reports.files", "checker.runner.journal"):  # `check` would load them in the first job

@@ -49,12 +49,15 @@ class Submission(BaseModel):
 
 class Progress(BaseModel):
     done: int = 0
-    total: int = Field(0, description="API calls; 0 until the dump has been read, and for other kinds than check")
+    total: int = Field(
+        default=0, description="API calls; 0 until the dump has been read, and for other kinds than check"
+    )
 
 
 class Result(BaseModel):
     exit_status: int = Field(description="As on the command line: 0 nothing found, 1 found, 2 too few calls judged")
     counts: dict[str, int] = Field({}, description="Calls by status")
+    tested: str = Field(default="", description="The device and versions that a check ran on")
     files: list[str] = Field(description="What can be fetched at /jobs/{id}/{name}")
 
 
@@ -69,7 +72,7 @@ class Job(BaseModel):
     started: datetime | None = None
     finished: datetime | None = None
     progress: Progress = Field(default_factory=Progress)
-    error: str | None = Field(None, description="Why the job failed")
+    error: str | None = Field(default=None, description="Why the job failed")
     result: Result | None = None
     key: str = Field(description="/shared/{id}/{key}/{name} serves this job's files without the token")
 

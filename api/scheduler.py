@@ -36,6 +36,7 @@ class _Entry:
     on_trial: bool = False
     tried: bool = False
     deaths: int = 0
+    alone: bool = False  # it found the disk full, perhaps through another job's fault, and runs again by itself
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -110,6 +111,10 @@ class Scheduler:
         running = [entry for entry in self._entries.values() if entry.task]
         places = self.settings.max_running - sum(not entry.on_trial for entry in running)
         trial_is_free = not any(entry.on_trial for entry in running)
+        if crowded_out := [entry for entry in self._entries.values() if entry.alone and not entry.job.finished]:
+            if places == self.settings.max_running and not self.stopping:
+                self._start(crowded_out[0], on_trial=False)
+            places = 0
         for entry in self._entries.values():
             if self.stopping or entry.task or entry.job.finished:
                 continue
@@ -165,6 +170,9 @@ class Scheduler:
                 return
             self._end(entry, "failed", f"{death}, {ATTEMPTS} times; the host may have too little memory for this dump")
         except (OutputError, OSError) as error:
+            if not entry.alone:
+                entry.alone = True
+                return
             # What the job wrote is of no use now, and the other jobs need the room.
             await asyncio.to_thread(shutil.rmtree, self.store.folder(job.id) / "results", ignore_errors=True)
             self._end(entry, "failed", f"the service could not write the results; is its disk full? {error}")
@@ -188,13 +196,13 @@ class Scheduler:
 
     def _end(self, entry: _Entry, state: State, error: str | None = None) -> None:
         job = entry.job
-        job.state, job.error, job.finished = state, error, now()
+        job.state, job.error, job.finished = state, error and one_line(error), now()
         seconds = (job.finished - job.created).total_seconds()
         metrics.FINISHED.labels(job.kind, state).inc()
         metrics.JOB_SECONDS.observe(seconds)
         for status, calls in job.result.counts.items() if job.result else ():
             metrics.CALLS.labels(status).inc(calls)
-        log.info("job %s %s after %.1f s%s", job.id, state, seconds, f": {one_line(error)}" if error else "")
+        log.info("job %s %s after %.1f s%s", job.id, state, seconds, f": {job.error}" if error else "")
 
     async def _save(self, entry: _Entry) -> None:
         try:

@@ -44,7 +44,8 @@ async def receive_dumps(request: Request, folder: Path, limit: int) -> dict[str,
             raise InputError(f"the multipart body is malformed: {error}") from None
         if parts.names and not parts.complete:
             raise InputError("the multipart body is cut short")
-        return parts.names
+    # Forms, that of the API docs among them, also send the fields that were left empty.
+    return {field: name for field, name in parts.names.items() if (folder / field / name).stat().st_size}
 
 
 async def _chunks(request: Request, folder: Path, limit: int) -> AsyncIterator[bytes]:

@@ -62,7 +62,8 @@ def _check(dump: Path, results: Path, **arguments: Any) -> dict[str, Any]:
             raise
         shutil.rmtree(results)  # a framework was upgraded or the dump changed since the first part ran
         return _check(dump, results, **arguments)
-    return {"exit_status": summary.exit_status, "counts": {status.value: n for status, n in summary.counts.items()}}
+    counts = {status.value: calls for status, calls in summary.counts.items()}
+    return {"exit_status": summary.exit_status, "counts": counts, "tested": summary.device}
 
 
 def _analyse(order: Order, dumps: list[Path], results: Path, pool: Any) -> bool:

@@ -83,12 +83,14 @@ async function submit() {
 function outcome({ state, error, result, progress, kind }) {
   if (error) return [element("span", { className: "error" }, error)];
   if (result) {
-    const verdict = [["pass", "Nothing found"], ["error", "Found a fault"], ["warning", "Too few calls judged"]];
+    const found = { overflow: "Found an overflow", compare: "The dumps differ" }[kind] ?? "Found a fault";
+    const verdict = [["pass", "Nothing found"], ["error", found], ["warning", "Too few calls judged"]];
     const [className, text] = verdict[result.exit_status];
     const counts = Object.entries(result.counts).filter(([, calls]) => calls).reverse();
     return [
       kind === "graph" && !result.exit_status ? "" : element("b", { className }, text),
       ...counts.map(([status, calls]) => element("span", { className: `badge ${status}` }, `${calls} ${status}`)),
+      element("small", { className: "muted" }, result.tested),
     ];
   }
   const calls = progress.total ? `${progress.done} of ${progress.total} calls` : "";

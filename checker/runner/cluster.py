@@ -1,166 +1,28 @@
-"""Slots on a Ray cluster: one actor for each device or core, with an ordinary Slot inside. No files are shared."""
+"""Finds the devices of a Ray cluster, and keeps a slot on each."""
 
-import hashlib
 import logging
 import queue
-import shutil
 import signal
 import socket
-import tempfile
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import ray
 
-from checker.dump.files import TENSOR_FOLDER, tensor_path
-from checker.dump.model import tensor_specs
-from checker.errors import ApicheckError, Cancelled, DeviceError, InputError, OptionError
+from checker.errors import Cancelled, DeviceError, OptionError
 from checker.options import Options
 from checker.records import Environment
-from checker.runner.case import Case, Task
-from checker.runner.slot import ForkServers, Slot
+from checker.runner.remote import POLL, RemoteSlot, Stop
+from checker.runner.slot import Slot
 
 RESOURCES = {"npu": "NPU", "cuda": "GPU", "cpu": "CPU"}
 MOST_CPU_SLOTS = 16  # of one node, unless --workers asks for more: each slot imports the frameworks
 PATIENCE = 45.0  # seconds without any slot. After 60 without its head node, Ray ends the whole process.
-_CHUNK = 16 * 2**20
-_POLL = 0.2
-
-Stop = Callable[[], bool]
-
-
-class Agent:
-    """The actor. Ray shows it one device, which is therefore number 0."""
-
-    def __init__(self, kind: str) -> None:
-        self._slot = Slot(ForkServers(), kind, 0)
-        self._folder = Path(tempfile.mkdtemp(prefix="apicheck-"))
-        self._interrupted = self._ticket = -1
-
-    def call(self, ticket: int, method: str, *arguments: Any) -> Any:
-        self._ticket = ticket
-        try:
-            return getattr(self if hasattr(self, method) else self._slot, method)(*arguments)
-        except ApicheckError as error:
-            return error
-        except OSError as error:
-            return DeviceError(f"the node {socket.gethostname()} cannot run cases: {error}")
-
-    def interrupt(self, ticket: int) -> None:
-        self._interrupted = ticket
-
-    def _cancelled(self) -> bool:
-        return self._interrupted == self._ticket
-
-    def append(self, name: str, chunk: bytes) -> None:
-        (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with (self._folder / name).open("ab") as file:
-            file.write(chunk)
-
-    def remove(self, name: str) -> None:
-        shutil.rmtree(self._folder / name, ignore_errors=True)
-
-    def describe(self, framework: str) -> Environment:
-        return self._slot.describe(framework, self._cancelled)
-
-    def attempt(self, task: Task, threads: int, memory: int) -> Any:
-        options = replace(task.options, references=tuple(str(self._folder / name) for name in task.options.references))
-        task = replace(task, case=replace(task.case, folder=self._folder / "dump"), options=options)
-        return self._slot.attempt(task, threads, memory, self._cancelled)
-
-
-_Agent: Any = ray.remote(Agent)
-
-
-class RemoteSlot(Slot):
-    """Raises RayActorError once its actor or node is gone."""
-
-    def __init__(self, kind: str, environments: dict[tuple[str, str], Environment]) -> None:
-        self.kind, self._environments = kind, environments
-        needs = {"npu": {"resources": {"NPU": 1}}, "cuda": {"num_gpus": 1}, "cpu": {"num_cpus": 1}}[kind]
-        options = {"num_cpus": 0, "max_concurrency": 2, "scheduling_strategy": "SPREAD"}
-        self.actor = _Agent.options(**options | needs).remote(kind)
-        self.started = self.actor.interrupt.remote(-1).future()
-        self._ticket = 0
-        self._described: set[str] = set()
-        self._references: set[str] = set()
-        self._shipped: Case | None = None
-
-    def describe(self, framework: str, cancelled: Stop = bool) -> Environment:
-        """The results name one device and one set of versions, so all nodes must have the same."""
-        found: Environment = self._call("describe", framework, cancelled=cancelled)
-        first = self._environments.setdefault((framework, self.kind), found)
-        if found.versions != first.versions or (self.kind != "cpu" and found.device_name != first.device_name):
-            both = " and ".join(f"{each.device_name} with {each.versions}" for each in (first, found))
-            raise DeviceError(f"the cluster's nodes differ: {both}. Use nodes with the same devices and versions")
-        self._described.add(framework)
-        return first
-
-    def is_fresh(self, framework: str | None) -> bool:
-        return self._call("is_fresh", framework)
-
-    def restart(self, framework: str | None) -> int:
-        return self._call("restart", framework)
-
-    def attempt(self, task: Task, threads: int, memory: int, cancelled: Stop) -> Any:
-        if task.framework and task.framework not in self._described:
-            self.describe(task.framework, cancelled)
-        self._ship_tensors(task.case, cancelled)
-        options = replace(task.options, references=tuple(map(self._ship_reference, task.options.references)))
-        return self._call("attempt", replace(task, options=options), threads, memory, cancelled=cancelled)
-
-    def drop_tensors(self) -> None:
-        if self._shipped:
-            self._shipped = None
-            self._call("remove", "dump")
-
-    def close(self) -> None:
-        if self.started.done():
-            with suppress(ray.exceptions.RayError):
-                ray.get(self.actor.call.remote(0, "remove", ""), timeout=2)
-        ray.kill(self.actor)
-
-    def _ship_tensors(self, case: Case, cancelled: Stop) -> None:
-        if case is self._shipped:
-            return
-        call = case.call
-        values = (call.args, call.kwargs, call.outputs, call.grad_outputs, call.grad_inputs, call.leaf_gradients)
-        for name, spec in {spec.data_name: spec for spec in tensor_specs(values) if spec.data_name}.items():
-            if Path(name).is_absolute() or ".." in Path(name).parts:
-                continue
-            # The worker finds no such file, and gives its row the reason.
-            with suppress(InputError, OSError), tensor_path(case.folder, spec).open("rb") as file:
-                self._shipped = case
-                while chunk := file.read(_CHUNK):
-                    self._call("append", f"dump/{TENSOR_FOLDER}/{name}", chunk, cancelled=cancelled)
-
-    def _ship_reference(self, file: str) -> str:
-        content = Path(file).read_bytes()
-        name = f"{hashlib.sha256(content).hexdigest()}/{Path(file).name}"
-        if name not in self._references:
-            self._call("append", name, content)
-            self._references.add(name)
-        return name
-
-    def _call(self, method: str, *arguments: Any, cancelled: Stop = bool) -> Any:
-        if cancelled():
-            raise Cancelled("the run was cancelled")
-        self._ticket += 1
-        answer = self.actor.call.remote(self._ticket, method, *arguments)
-        while not ray.wait([answer], timeout=_POLL)[0]:
-            if cancelled():
-                self.actor.interrupt.remote(self._ticket)
-        result = ray.get(answer)
-        if isinstance(result, ApicheckError):
-            raise result
-        return result
 
 
 class Cluster:
@@ -233,7 +95,7 @@ class Cluster:
         deadline = time.monotonic() + PATIENCE
         while not cancelled():
             with suppress(queue.Empty):
-                return self._idle[kind].get(timeout=_POLL)
+                return self._idle[kind].get(timeout=POLL)
             if any(slot.started.done() for slot in tuple(self._slots[kind])):
                 deadline = time.monotonic() + PATIENCE
             elif time.monotonic() > deadline:

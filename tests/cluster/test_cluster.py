@@ -94,18 +94,20 @@ def network(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def dump(network):
-    """Synthesised calls, recorded ones, a wrong one, a user's operator and a lost file."""
+    """Synthesised calls, recorded ones, a wrong one, a user's operator, a collective and a lost file."""
     values, large = np.arange(1, 7, dtype=np.float32), np.ones(5_000_000, dtype=np.float32)
     shapes = [tensor([n + 1, 3]) for n in range(150)]
     path = write_dump(
-        network.private / "dump" / "rank0",
+        network.private / "dump/step0/rank0",
         call("Mint.abs.0", [values], [values]),
         call("Mint.neg.0", [values], [values]),
         call("Mint.neg.1", [large], [-large]),
         call("Custom.twice.0", [values], [2 * values]),
+        call("MintDistributed.all_reduce.0", [values], [4 * values]),
     )
+    write_dump(network.private / "dump/step0/rank1", call("MintDistributed.all_reduce.0", [3 * values], [4 * values]))
     sines = (call(f"Mint.sin.{n}", [spec], [spec], grads=[spec], gradients=[spec]) for n, spec in enumerate(shapes))
-    write_dump(network.private / "dump" / "rank1", *sines)
+    write_dump(network.private / "dump/step1/rank0", *sines)
     (path.parent / "dump_tensor_data" / "0.npy").unlink()
     (network.private / "ours.py").write_text(REFERENCES)
     return network.private / "dump"
@@ -134,8 +136,8 @@ def test_the_verdicts_are_the_local_ones_although_a_node_dies(network, dump, tmp
         kill(node)
         assert run.wait(300) == 1
     assert tables(tmp_path / "ray") == tables(tmp_path / "local")
-    assert [row[1] for row in tables(tmp_path / "ray")[1][:5]] == ["SKIP", "error", "pass", "pass", "pass"]
-    assert (tmp_path / "ray" / "repro" / "rank0_Mint.neg.0.py").exists()
+    assert [row[1] for row in tables(tmp_path / "ray")[1][:7]] == ["SKIP", "error", *["pass"] * 5]
+    assert (tmp_path / "ray" / "repro" / "step0_rank0_Mint.neg.0.py").exists()
 
 
 def test_the_service_on_the_cluster_and_on_a_public_address(network, dump, tmp_path):

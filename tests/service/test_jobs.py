@@ -25,6 +25,7 @@ def test_a_dump_can_be_sent_in_every_way(server, small, tmp_path):
         ("", "--data-binary", f"@{tmp_path}/dump.json.gz"),
         ("", "--data-binary", f"@{tmp_path}/dump.zip", "-H", "Transfer-Encoding: chunked"),
         ("", "-F", f"file=@{tmp_path}/dump.zip"),
+        ("", "-F", f"file=@{small}", "-F", "golden="),
         ("", "-F", f"file=@{small};filename=../../训练 step.json"),
         ("?path=small", "-X", "POST"),
         (f"?path={small}", "-X", "POST"),
@@ -60,6 +61,7 @@ def test_a_fault_in_a_tensor_dump_reaches_every_result_file(server, home):
 def test_options_reach_the_check(server, small):
     job_id = server.send_dump(small, include=["Mint.neg.0", "Mint.neg.1"], exclude="*.1", seed=7, strict=True)
     assert [row[1] for row in server.rows(job_id)] == ["pass", "SKIP", "SKIP"]
+    assert "no accelerator was tested" in server.job(job_id)["result"]["tested"]
     options = server.get(f"/jobs/{job_id}/summary.json").json()["options"]
     assert (options["seed"], options["strict"], options["device"]) == (7, True, "cpu")
 

@@ -10,7 +10,7 @@ import pytest
 
 from api.store import Store
 from checker.errors import OutputError
-from tests.service.servers import APICHECK, gone, negations, serving, until, without_mindspore
+from tests.service.servers import APICHECK, gone, negations, serving, until, without_mindspore, zipped
 
 CALLS = 1500
 
@@ -93,6 +93,13 @@ def test_a_full_disk_fails_one_job_and_harms_no_other(tmp_path):
         filler.unlink()
         assert server.rows(server.send_dump(small)) == rows
         assert len(server.get("/jobs").json()) == 2
+
+        bystander = server.send_dump(long, merge=False)
+        server.progressed(bystander, 1)
+        parts = {f"dump_tensor_data/{n}.npy": bytes(2**19) for n in range(12)}
+        answer = server.post("/jobs", content=zipped({"dump.json": small.read_bytes(), **parts}))
+        assert answer.status_code == 507
+        assert len(server.rows(bystander)) == CALLS
 
 
 def test_a_store_of_a_newer_version_is_refused(tmp_path):
