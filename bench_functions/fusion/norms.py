@@ -86,7 +86,8 @@ def group_norm_swish(
 ) -> tuple[Tensor, ...]:
     x = wide(input)
     variance, mean = torch.var_mean(x.detach().reshape(len(x), num_groups, -1), -1, correction=0)
-    y = functional.group_norm(x, num_groups, *(p if p is None else p.to(x.dtype) for p in (weight, bias)), eps)
+    gain, shift = (part if part is None else part.to(x.dtype) for part in (weight, bias))
+    y = functional.group_norm(x, num_groups, gain, shift, eps)
     dtype = input.dtype if weight is None or bias is None else weight.dtype
     return (y * (swish_scale * y).sigmoid()).to(input.dtype), mean.to(dtype), (variance + eps).rsqrt().to(dtype)
 

@@ -68,7 +68,7 @@ def inferred(
                 found.append(replace(reading, note=note, certain=False))
         if not found or not (complete if isinstance(complete, bool) else complete(guesses)):
             return found
-        # Each alone is a guess, so a replay stops at the first. When all have failed, the likeliest is held to be right.
+        # Each alone is a guess, so a replay stops at the first. If all fail, the likeliest is held to be right.
         return [*found[: len(found) * (len(found) > 1)], replace(found[0], certain=True)]
 
     return replace(row, restore=restore)

@@ -1,6 +1,6 @@
 """Primitives whose attributes are axes, transpositions or small constants."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations, product
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.nn import functional
 from bench_functions.api import Api, Arguments, Recorded, Table
 from bench_functions.arguments import tensors
 from bench_functions.mindspore_ops.rows import axes, like, plain, spread
-from bench_functions.primitives.attributes import Attributes, Guess, bound, guessed, inferred
+from bench_functions.primitives.attributes import Attributes, bound, guessed, inferred
 from bench_functions.primitives.plain import FUNCTIONS, OPS
 
 Outputs = Sequence[Recorded]
@@ -22,7 +22,9 @@ def first_tensor(arguments: Arguments) -> Tensor:
     return next(tensors([*arguments.args, *arguments.kwargs.values()]))
 
 
-def _every_axis(name: str = "axis", of_output: bool = False, **others: Sequence[Any]) -> Guess:
+def _every_axis(
+    name: str = "axis", of_output: bool = False, **others: Sequence[Any]
+) -> Callable[[Arguments, Outputs], Iterator[Attributes]]:
     """The last axis first, with every combination of the other attributes."""
 
     def guess(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
@@ -47,7 +49,7 @@ def _product(x: Tensor, y: Tensor, transpose_a: bool = False, transpose_b: bool 
 
 def _transpositions(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
     for a, b in product(FLAGS, (True, False)):  # a dense layer transposes its weight
-        left, right = _product(*arguments.args, transpose_a=a, transpose_b=b)
+        left, right = _product(arguments.args[0], arguments.args[1], a, b)
         if left.shape[-1] == right.shape[-2] and (left.shape[-2], right.shape[-1]) == outputs[0].shape[-2:]:
             yield {"transpose_a": a, "transpose_b": b}
 
@@ -84,7 +86,7 @@ def _running(name: str) -> Api:
 
 def _extreme_index(name: str) -> Api:
     def guess(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
-        return _every_axis(output_type=[outputs[0].dtype])(arguments, outputs)  # type: ignore[return-value]
+        return _every_axis(output_type=[outputs[0].dtype])(arguments, outputs)
 
     return inferred(bound(OPS[name], lambda x, axis=-1, output_type=None: (x, axis)), "axis", guess, tried=True)
 
@@ -147,7 +149,7 @@ def _bias_add(x: Tensor, bias: Tensor, data_format: str = "NCHW") -> Tensor:
 
 
 def _parts(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
-    return iter(_every_axis(output_num=[len(outputs)])(arguments, outputs))
+    return _every_axis(output_num=[len(outputs)])(arguments, outputs)
 
 
 def _shifts(arguments: Arguments, _: Outputs) -> Iterator[Attributes]:
@@ -223,7 +225,7 @@ TABLE: Table = {
     "L2Normalize": inferred(
         like("normalize", _unit_vectors), "axis", _every_axis(epsilon=(1e-4, 1e-12)), complete=False
     ),
-    "Elu": guessed(OPS["elu"], "alpha", 1.0),
+    "Elu": guessed(OPS["elu"], "alpha", 1.0, complete=True),  # it takes no other
     "EluExt": guessed(FUNCTIONS["MintFunctional.elu"], "alpha", 1.0),
     "CeLU": guessed(OPS["celu"], "alpha", 1.0),
     "HShrink": guessed(OPS["hardshrink"], "lambd", 0.5),

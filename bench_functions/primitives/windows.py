@@ -120,9 +120,8 @@ def _poolings(arguments: Arguments, outputs: Outputs, paddings: Sequence[Any]) -
     choices = [
         (kernel, stride, padding)
         for stride in _strides(sizes, results)[:3]
-        for kernel in dict.fromkeys((stride, 3, stride + 1, 2, 5, 7, 4, 9, 13))
+        for kernel in dict.fromkeys((stride if stride > 1 else 3, 3, stride + 1, 2, 5, 1, 7, 4, 9, 13))
         for padding in paddings
-        if kernel > 1
     ]
     # A window as large as the axis is global pooling; an axis of size 1 has none.
     options = [

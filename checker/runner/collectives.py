@@ -127,8 +127,8 @@ def _part(dump: Dump, call: Call) -> Part | None:
     after = dict(zip(names, outputs, strict=False))
     sent = [named.get(parameter.lstrip("<>")) for parameter in parameters if "<" in parameter]
     buffers = [after.get(parameter.lstrip("<>")) for parameter in parameters if ">" in parameter] or outputs
-    specs = (list(tensor_specs(tuple(values))) for values in (sent, buffers))
-    return Part(dump.rank, dump.path.parent, _OPERATIONS[operation], named, *specs, prefix == "Primitive")
+    given, received = (list(tensor_specs(tuple(values))) for values in (sent, buffers))
+    return Part(dump.rank, dump.path.parent, _OPERATIONS[operation], named, given, received, prefix == "Primitive")
 
 
 class _Group:

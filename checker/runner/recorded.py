@@ -1,15 +1,22 @@
 """Judges the outputs and gradients that a tensor dump recorded, with no device."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
 
 from checker.devices.base import Gradients, Skip, flatten
 from checker.dump.model import TensorSpec, tensor_specs
-from checker.records import SkipReason, Verdict
+from checker.records import SkipReason, Status, Verdict
+from checker.runner.bench import Bench
 from checker.runner.case import Case
 from checker.runner.judge import Judge
-from checker.runner.trial import argument_slots, read_real
+from checker.runner.trial import Trial, argument_slots, read_real
+from checker.scoring.precision import is_inexact
+
+_MOST_ORDERS = 24
 
 
 def recorded_results(case: Case) -> list[Any]:
@@ -22,6 +29,39 @@ def recorded_results(case: Case) -> list[Any]:
 
 
 def judge_recorded_gradients(case: Case, judge: Judge, outputs: list[Any]) -> Verdict:
+    """msprobe writes a Primitive's incoming gradients as they arrive, so outputs of one shape may trade theirs."""
+    verdict = _judge_gradients(case, judge, outputs)
+    if not (verdict.status.is_finding and case.call.api.startswith("Primitive.") and case.call.leaf_gradients is None):
+        return verdict
+    orders = _other_orders(judge.trial, outputs)
+    for slots in islice(orders, _MOST_ORDERS):
+        other = _judge_gradients(case, judge.on(Bench(replace(judge.trial, slots=slots))), outputs)
+        if other.status is Status.PASS:
+            return other
+    if next(orders, None):
+        raise Skip(SkipReason.NEEDS_REPLAY, "the dump does not say which output each gradient is of; use --replay")
+    return verdict
+
+
+def _other_orders(trial: Trial, outputs: list[Any]) -> Iterator[Gradients]:
+    """Last output first, as gradients mostly arrive."""
+    slots = [slot for slot in trial.slots if slot is not None]
+    fitting = [[at for at, y in enumerate(outputs) if is_inexact(y) and y.shape == slot.shape] for slot in slots]
+
+    def places(taken: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+        if len(taken) == len(slots):
+            yield taken
+            return
+        for at in reversed(fitting[len(taken)]):
+            if at not in taken:
+                yield from places((*taken, at))
+
+    if any(len(choices) > 1 for choices in fitting) and all(fitting.count(x) <= len(x) for x in fitting):
+        for order in places(()):
+            yield list(map(dict(zip(order, slots, strict=True)).get, range(len(outputs))))
+
+
+def _judge_gradients(case: Case, judge: Judge, outputs: list[Any]) -> Verdict:
     call, trial, bench = case.call, judge.trial, judge.bench
     if case.framework == "pytorch" and call.leaf_gradients is None:
         raise Skip(SkipReason.NEEDS_REPLAY, "msprobe's PyTorch dumps do not record input gradients; use --replay")

@@ -7,27 +7,21 @@ import numpy as np
 import pytest
 import torch
 
-from checker import check
 from checker.dump.files import tensor_path
 from checker.dump.model import tensor_specs
 from checker.dump.reader import read_dump
 from checker.records import Status
-from checker.runner.pool import WorkerPool
 from tests.dumps import call, tensor, write_dump
 
 SENT = np.random.default_rng(0).normal(size=(4, 2, 6)).astype(np.float32)
 
 
 @pytest.fixture(scope="module")
-def judge(tmp_path_factory):
-    with WorkerPool(1) as pool:
+def judge(results):
+    def verdicts(dump):
+        return {name: result.forward for name, result in results(dump, "*Distributed.*", "Primitive.*").items()}
 
-        def verdicts(dump):
-            run = check(dump, tmp_path_factory.mktemp("results"), pool=pool, include=("*Distributed.*", "Primitive.*"))
-            rows = (row for row in run.rows if "Distributed." in row.name or "Primitive." in row.name)
-            return {row.name.rpartition("step0/")[2]: row.result.forward for row in rows}
-
-        yield verdicts
+    return verdicts
 
 
 @pytest.fixture(scope="module")

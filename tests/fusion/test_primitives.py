@@ -73,6 +73,7 @@ CASES = [
         for name in ("MaxPool", "AvgPool")
         for kernel, stride, mode in ((2, 2, "valid"), (3, 2, "same"), (3, 2, "valid"), (12, 1, "valid"), (5, 1, "same"))
     ],
+    ("MaxPool", {"kernel_size": 1, "strides": 2}, [IMAGE]),
     ("MaxPool3D", {"kernel_size": 2, "strides": 2}, [x(1, 2, 4, 4, 4)]),
     ("MaxPool3DWithArgmax", {"ksize": (1, 3, 3), "strides": (1, 2, 2), "pads": (0, 1, 1)}, [IMAGE[:, :, None]]),
     (
