@@ -23,8 +23,8 @@ _SYNONYMS = {
 }
 _OPERATOR = re.compile(r"__(?:i(?=add|sub|mul|truediv|pow|matmul|and|or)|r(?=add|mul))?(\w+)__")
 _UNINITIALISED = ("empty", "emptylike", "emptystrided", "newempty", "newemptystrided", "emptywithformat", "resize")
-# Their other outputs are workspace, which may be uninitialised or hold the -inf of a masked row.
-_FIRST_OUTPUT_ONLY = re.compile(r"attention|^batchnorm")
+# All but one of their outputs are workspace, which may be uninitialised or hold the -inf of a masked row.
+_HAS_WORKSPACE = re.compile(r"attention|^batchnorm")
 
 
 @lru_cache(maxsize=4096)
@@ -95,8 +95,8 @@ class Record:
         if not self.is_module and is_uninitialised(call.api):
             return []
         outputs = tensors_of(call.outputs)
-        if len(outputs) > 1 and not self.is_module and _FIRST_OUTPUT_ONLY.search(operation(call.api)):
-            return outputs[:1]
+        if len(outputs) > 1 and not self.is_module and _HAS_WORKSPACE.search(operation(call.api)):
+            return outputs[-1:] if call.api == "Primitive.FlashAttentionScore" else outputs[:1]
         return outputs
 
 

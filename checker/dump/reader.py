@@ -31,7 +31,7 @@ def read_dump(path: str | Path, label: str = "", max_bytes: int = MAX_JSON_BYTES
 
 
 def read_stream(stream: JsonStream, path: Path, label: str) -> Dump:
-    records = _Records()
+    records = Records()
     with collector_paused():
         header = _read_top_level(stream, records, path)
     if records.count and not records.named:
@@ -71,7 +71,7 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _read_top_level(stream: JsonStream, records: "_Records", path: Path) -> dict[str, str]:
+def _read_top_level(stream: JsonStream, records: "Records", path: Path) -> dict[str, str]:
     first = stream.peek()
     if not first:
         raise InputError(f"{path} is cut short: it is empty. Copy it again, or dump again and let the step finish.")
@@ -100,7 +100,7 @@ def _read_top_level(stream: JsonStream, records: "_Records", path: Path) -> dict
     return header
 
 
-class _Records:
+class Records:
     """Pairs forward and backward records into calls."""
 
     def __init__(self) -> None:

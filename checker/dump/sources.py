@@ -68,10 +68,6 @@ def peek(path: str | Path) -> tuple[str | None, str | None]:
     return framework, named.get("task")
 
 
-def peek_framework(path: str | Path) -> str | None:
-    return peek(path)[0]
-
-
 def _head(path: Path) -> bytes:
     if path.is_dir():
         path = next(_walk(path))

@@ -15,7 +15,7 @@ from checker.dump.files import tensor_path
 from checker.dump.model import Site, TensorSpec
 from checker.dump.reader import read_dump
 from checker.dump.sites import read_sites
-from checker.dump.sources import open_dumps, peek_framework
+from checker.dump.sources import open_dumps, peek
 from checker.errors import InputError, LimitError
 from tests.dumps import call, write_dump
 
@@ -55,7 +55,7 @@ def test_folders_are_labelled_in_natural_order(steps):
     assert labels(steps) == LABELS
     assert labels(steps / "step2") == LABELS[:2]
     assert labels(steps / "step10") == labels(steps / "step10/rank0/dump.json") == [""]
-    assert peek_framework(steps) == "mindspore"
+    assert peek(steps) == ("mindspore", "tensor")
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
@@ -65,7 +65,7 @@ def test_archives_read_like_their_folder(steps, tmp_path, kind):
         assert [(dump.label, dump.step) for dump in dumps] == list(zip(LABELS, (2, 2, 10), strict=True))
         assert np.load(tensor_path(dumps[0].path.parent, dumps[0].calls[0].args[0])).tolist() == [0, 1, 2]
     assert not any((tmp_path / "scratch").iterdir())
-    assert peek_framework(archive) == "mindspore"
+    assert peek(archive) == ("mindspore", "tensor")
     with pytest.raises(LimitError, match="limit of 500 bytes"):
         labels(archive, max_unpacked=500)
 
@@ -139,7 +139,7 @@ def test_folders_without_a_usable_dump(steps, tmp_path):
         labels(tmp_path / "absent")
     with pytest.raises(InputError, match=r"holds no dump\.json"):
         labels(tmp_path)
-    assert peek_framework(tmp_path) is None
+    assert peek(tmp_path) == (None, None)
     write_dump(tmp_path, ABS).rename(tmp_path / "api_info.json")
     assert labels(tmp_path) == [""]
     (tmp_path / "rank1").symlink_to(steps / LABELS[0])
@@ -187,7 +187,7 @@ def test_every_real_dump_is_read_without_a_problem(corpus):
     counts = {}
     for folder in folders:
         with open_dumps(folder) as (dump,):
-            assert dump.framework == peek_framework(folder) == ("pytorch" if folder.name[:2] == "pt" else "mindspore")
+            assert dump.framework == peek(folder)[0] == ("pytorch" if folder.name[:2] == "pt" else "mindspore")
             assert not any(found.problem or found.backward_problem for found in (*dump.calls, *dump.modules))
             counts[folder.name] = len(dump.calls)
     assert (counts["ms-llama-stats"], counts["pt-llama-gpu-stats"], counts["ms-api-sweep"]) == (1466, 502, 785)

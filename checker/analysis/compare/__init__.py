@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
-from checker.analysis.compare.align import align
+from checker.analysis.compare.alignment import align
 from checker.analysis.compare.judge import Comparison, Judge, Leaf
 from checker.analysis.compare.table import Table, differing_arguments, header
 from checker.analysis.dataflow import makers_of_gradient
@@ -22,7 +22,8 @@ from checker.reports.tables import write_lines
 from checker.reports.text import count, describe_site
 
 _RANDOM = re.compile(r"dropout|^rand|^(normal|uniform|bernoulli|multinomial|exponential|standardnormal)")
-_LEAST_SHARE = 0.5  # of the shorter dump's records, below which agreement says too little; a third of it for a finding
+# The share of the shorter dump's records that must line up; half of it is enough for a finding.
+_LEAST_SHARE = 0.5
 _DRIFT = 0.5
 
 
@@ -78,7 +79,9 @@ class Trace:
         """In order. What follows the first difference counts only if its own inputs still agree."""
         suspects: list[Comparison] = []
         for index, found in enumerate(self.compared):
-            if (found.role == "origin" and not (suspects and found.record.is_module)) or (found.role == "arrival" and not suspects and not self._is_detour(index)):
+            if (found.role == "origin" and not (suspects and found.record.is_module)) or (
+                found.role == "arrival" and not suspects and not self._is_detour(index)
+            ):
                 suspects.append(found)
         if not suspects and self.compared and not self._is_detour(len(self.compared) - 1):
             drifted = (
@@ -118,13 +121,12 @@ class Trace:
         if kind == "outputs":
             message = f"Its inputs agree and {leaf.slot} does not: {how}.{_likely_cause(found)}"
         elif kind == "inputs":
-            record, message = self._explain_arrival(found, f"{leaf.slot} differs ({how})")
+            record, message = self._explain_arrival(found, leaf)
         else:
             message = f"No single call stands out, but the errors grow from call to call: here {how}."
         finding = Finding.at(self.target, record, kind, message)
-        finding.facts["against"] = self.golden.label + next(
-            f.golden.name for f in self.comparisons if f.record is record
-        )
+        if other := next((each.golden for each in self.comparisons if each.record is record), None):
+            finding.facts["against"] = self.golden.label + other.name
         if kind == "outputs" and found.inputs:
             finding.facts["inputs"] = f"differ by {found.input_error:.2g}" if found.input_error else "no difference"
         finding.facts["target"] = describe_tensors([leaf.target] if leaf.target else [])
@@ -135,13 +137,21 @@ class Trace:
             finding.facts["then"] = f"{differing:,} of {count(len(later), 'later record')} differ"
         return finding
 
-    def _explain_arrival(self, found: Comparison, what: str) -> tuple[Record, str]:
-        record = found.record
+    def _explain_arrival(self, found: Comparison, leaf: Leaf) -> tuple[Record, str]:
+        record, what = found.record, f"{leaf.slot} differs ({_how_far(leaf)})"
+        ours, theirs = self._between(self.compared.index(found))
         extra = [
             f"only the {side} dump ran {', '.join(each.name for each in records[-3:])}"
-            for side, records in zip(("target", "golden"), self._between(self.compared.index(found)), strict=True)
+            for side, records in (("target", ours), ("golden", theirs))
             if records
         ]
+        for maker in reversed(ours) if leaf.target else ():
+            if any(
+                (spec.shape, spec.min, spec.max) == (leaf.target.shape, leaf.target.min, leaf.target.max)
+                for spec in maker.outputs
+            ):
+                instead = f" The golden dump ran {', '.join(each.name for each in theirs[-3:])} there." * bool(theirs)
+                return maker, f"Only the target dump has this call. It feeds {record.name}, whose {what}.{instead}"
         if record.backward:
             makers = [call for call, _ in makers_of_gradient(record.call, self.target.calls)]
             for maker in self.comparisons:
@@ -226,7 +236,7 @@ def _outcome(traces: list[Trace], findings: list[Finding], mode: str) -> Outcome
     only_golden = sum(len(trace.only_golden) for trace in traces)
     for trace in traces:
         shorter = len(trace.comparisons) + min(len(trace.only_target), len(trace.only_golden))
-        if not trace.compared or len(trace.comparisons) < _LEAST_SHARE * shorter / (3 if findings else 1):
+        if not trace.compared or len(trace.comparisons) < _LEAST_SHARE * shorter / (2 if findings else 1):
             raise InputError(
                 f"Only {len(trace.compared):,} of {count(len(trace.records), 'record')} of "
                 f"{trace.target.label or 'the target'} could be compared. "

@@ -53,11 +53,13 @@ def _by_statistics(target: TensorSpec, golden: TensorSpec, masked: bool) -> Dist
     if (target.min, target.max, target.mean, target.norm) == (golden.min, golden.max, golden.mean, golden.norm):
         return Distance(0.0, 0.0)
     pairs = [(target.max, golden.max)] if masked else [(target.max, golden.max), (target.min, golden.min)]
-    if any(not (math.isfinite(a) and math.isfinite(b)) and str(a) != str(b) for a, b in pairs):
-        return Distance(math.inf, math.inf, remark="NaN or infinity on one side only")
-    pairs = [(a, b) for a, b in pairs if math.isfinite(a)]
-    largest = max((abs(value) for pair in pairs for value in pair), default=0.0)
-    peak = max(abs(a - b) for a, b in pairs) / largest if largest else 0.0
+    largest = gap = 0.0
+    for a, b in pairs:
+        if math.isfinite(a) and math.isfinite(b):
+            largest, gap = max(largest, abs(a), abs(b)), max(gap, abs(a - b))
+        elif str(a) != str(b):
+            return Distance(math.inf, math.inf, remark="NaN or infinity on one side only")
+    peak = gap / largest if largest else 0.0
     size = elements(target)
     error, scale = peak, largest
     if len(pairs) == 2 and size > 1 and target.norm is not None and golden.norm is not None:

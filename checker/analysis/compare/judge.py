@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from checker.analysis.compare.distance import Distance, distance
-from checker.analysis.timeline import Record, elements, gradients_of, operation, tensors_of
+from checker.analysis.timeline import Record, arguments_of, elements, gradients_of, operation
 from checker.dump.dtypes import EPSILONS
 from checker.dump.model import Call, Dump, TensorSpec, Value, tensor_specs
 
@@ -17,7 +17,8 @@ _TOLERANCES = {"float64": 1e-6, "float32": 1e-4, "complex128": 1e-6, "complex64"
 _HALF_ROUNDINGS = 2.5
 _GROWTH = 10  # how much a call may magnify the error of its inputs
 _AGREE = 0.05  # inputs that are further apart are never said to agree
-_EXPONENTIAL = re.compile(r"exp$|softmax|entropy|attention|^(sin|cos|tan|sigmoid|log|rsqrt|reciprocal|div|pow)$")
+_EXPONENTIAL = re.compile(r"exp$|softmax|entropy|attention|^(sin|cos|tan|sigmoid|pow)$")
+_DIVIDING = re.compile(r"div$|adam|^(log|rsqrt|reciprocal)$")
 # A rounding can move an element across a step of these, or of their gradient.
 _STEPS = re.compile(r"^(sign|floor|ceil|round|trunc|floordiv\w*|remainder|fmod|mod|multinomial|bernoulli)$")
 _STEPS_BACKWARD = re.compile(r"relu|max|min|abs|clamp|hard|threshold|topk|sort|median|l1")
@@ -45,7 +46,6 @@ class Comparison:
     outputs: list[Leaf] = field(default_factory=list)
     input_error: float = 0.0
     output_error: float | None = None  # None: no output could be compared
-    limit: float = 0.0
     # origin: the inputs agree and the outputs do not. arrival: an input differs that no compared call made.
     role: str = ""
 
@@ -98,7 +98,8 @@ class Judge:
         self._frameworks = target.framework, golden.framework
         self._tolerance, self._by_checksum = tolerance, by_checksum
         self._forward_errors: dict[str, float] = {}
-        self._made: set[Hashable] = set()  # the outputs so far that were not equal
+        self._dtypes: set[str] = set()
+        self._made: dict[Hashable, float] = {}  # the outputs so far that were not equal, and their errors
         # Statistics are a small sample of a tensor's error, so the errors just before stand in for the rest.
         self._recent: deque[float] = deque([0.0], maxlen=16)
 
@@ -138,43 +139,64 @@ class Judge:
         return shapes[1] == shapes[0] if len(doubtful) == 2 else all(map(_holds_true_gradients, doubtful))
 
     def _judge(self, found: Comparison) -> None:
-        record, name = found.record, operation(found.record.call.api)
+        record, recent = found.record, max(self._recent)
         tolerance = self._tolerance_of(found)
-        sampled = any(leaf.distance and not leaf.distance.metrics for leaf in found.inputs)
-        noise = max(found.input_error, *self._recent) if sampled and found.input_error else found.input_error
         arrived = False
         for leaf in found.inputs:
             if leaf.distance and leaf.target:
-                leaf.differs = _error(leaf) > max(tolerance, _GROWTH * max(self._recent) * (not self._by_checksum))
+                leaf.differs = _error(leaf) > max(tolerance, _GROWTH * recent)
                 arrived |= leaf.differs and _key(leaf.target) not in self._made
-        growth = _GROWTH * (_steepness(record) if record.is_module or _EXPONENTIAL.search(name) else 1)
-        found.limit = 0.0 if self._by_checksum else max(tolerance, growth * noise)
-        steps = noise > 0 and bool(_STEPS.search(name) or (record.backward and _STEPS_BACKWARD.search(name)))
-        beyond = False
+        known = [leaf.distance for leaf in found.inputs if leaf.distance]
+        is_sampled = found.input_error and not all(each.metrics for each in known)
+        is_blind = not known and (record.backward or record.call.problem)  # its inputs were not dumped
+        noise = max(found.input_error, recent) if is_sampled or is_blind else found.input_error
+        beyond, errors = False, [0.0]
         for leaf in found.outputs:
-            if leaf.distance and leaf.target and (leaf.distance.error or leaf.distance.peak):
-                self._made.add(_key(leaf.target))
-                error = _error(leaf) * _significance(record, leaf.target, leaf.distance)
+            if leaf.distance and leaf.target and _error(leaf):
+                # A module's results are often those of a call inside it, which has been judged.
+                judged = self._made.get(_key(leaf.target)) if record.is_module else None
+                error = _error(leaf) * _significance(found, leaf.target, leaf.distance) if judged is None else judged
+                self._made[_key(leaf.target)] = error
                 leaf.differs = error > tolerance
-                if noise and (steps or leaf.target.dtype not in EPSILONS):
-                    flips = 3 * max(math.sqrt(noise), 1 / math.sqrt(elements(leaf.target)))
-                    beyond |= leaf.distance.error > max(found.limit, flips)
-                    self._recent.append(min(leaf.distance.error, flips))
-                else:
-                    beyond |= error > found.limit
-                    self._recent.append(error if error <= min(found.limit, _AGREE) else 0.0)
+                errors.append(error)
+                if judged is None:
+                    beyond |= self._is_beyond(record, leaf.target, leaf.distance, error, noise, tolerance)
+        if found.output_error:
+            found.output_error = max(errors)
         if arrived and any(leaf.differs for leaf in found.outputs):
             found.role = "arrival"
         elif beyond and found.input_error <= (0 if self._by_checksum else max(_AGREE, tolerance)):
             found.role = "origin"
 
+    def _is_beyond(
+        self, record: Record, output: TensorSpec, found: Distance, error: float, noise: float, tolerance: float
+    ) -> bool:
+        """Whether an output is further off than its inputs' noise explains."""
+        if self._by_checksum:
+            return True
+        name = operation(record.call.api)
+        limit = max(tolerance, noise and noise * _GROWTH * _steepness(record, name))
+        steps = _STEPS.search(name) or (record.backward and (record.is_module or _STEPS_BACKWARD.search(name)))
+        if noise and (steps or output.dtype not in EPSILONS):
+            flips = 3 * max(math.sqrt(noise), 1 / math.sqrt(elements(output) or 1))
+            self._recent.append(min(error, _AGREE) if found.error <= flips else 0.0)
+            return min(error, found.error) > max(limit, flips)
+        self._recent.append(error if error <= min(limit, _AGREE) else 0.0)
+        return error > limit
+
     def _tolerance_of(self, found: Comparison) -> float:
+        """By the coarsest dtype of the call; a module may hide any dtype that the step has used."""
         if self._by_checksum or self._tolerance is not None:
             return self._tolerance or 0.0
-        calls = (found.record.call, found.golden.call)
-        values = [(call.args, call.kwargs, call.outputs, call.grad_outputs, gradients_of(call)) for call in calls]
-        dtypes = {spec.dtype for spec in tensors_of(*values)}
-        return max((_TOLERANCES.get(dtype) or _HALF_ROUNDINGS * EPSILONS.get(dtype, 0) for dtype in dtypes), default=0)
+        dtypes = {spec.dtype for leaf in (*found.inputs, *found.outputs) for spec in (leaf.target, leaf.golden) if spec}
+        if found.record.backward:
+            dtypes.update(spec.dtype for spec in arguments_of(found.record.call) + arguments_of(found.golden.call))
+        self._dtypes |= dtypes
+        return max(map(_tolerance, self._dtypes if found.record.is_module else dtypes), default=0.0)
+
+
+def _tolerance(dtype: str) -> float:
+    return _TOLERANCES.get(dtype) or _HALF_ROUNDINGS * EPSILONS.get(dtype, 0)
 
 
 def _error(leaf: Leaf) -> float:
@@ -191,25 +213,29 @@ def _holds_true_gradients(call: Call) -> bool:
     return wanted == given and not _COMPOSITE.search(operation(call.api))
 
 
-def _steepness(record: Record) -> float:
-    """An exponential turns the absolute error of a large argument into a relative one."""
-    highs = [spec.max for spec in tensor_specs(record.call.args) if spec.dtype in EPSILONS and spec.max]
-    return max((1.0, *(min(high / 4, 100) for high in highs if high > 0)))
+def _steepness(record: Record, name: str) -> float:
+    """How much more than other calls this one may magnify an error."""
+    floats = [s for s in arguments_of(record.call) if s.dtype in EPSILONS and s.min is not None and s.max is not None]
+    ranges = [(spec.min or 0.0, spec.max or 0.0) for spec in floats]
+    if record.is_module or _EXPONENTIAL.search(name):  # the absolute error of a large argument becomes a relative one
+        return max((1.0, *(min(high / 4, 100) for _, high in ranges if high > 0)))
+    if _DIVIDING.search(name) and (name != "div" or len(ranges) > 1):  # the smallest divisor decides, not the typical
+        for low, high in ranges[-1:]:
+            return 1e4 if low <= 0 <= high else min(max(high / low, low / high), 1e4)
+    return 1.0
 
 
-def _significance(record: Record, output: TensorSpec, found: Distance) -> float:
+def _significance(found: Comparison, output: TensorSpec, gap: Distance) -> float:
     """A sum whose terms cancel, such as the gradient of a bias before a norm, is judged on the scale of its terms."""
-    name = operation(record.call.api)
-    if (
-        (sum(size > 1 for size in output.shape) > 1
-        and record.backward)
-        or not (record.backward or name in ("sum", "mean"))
-    ):
+    record, name = found.record, operation(found.record.call.api)
+    is_vector = sum(size > 1 for size in output.shape) <= 1
+    if not (is_vector if record.backward else name in ("sum", "mean")) or not gap.scale:
         return 1.0
-    terms = max(record.inputs, key=elements, default=None)
-    if terms is None or not terms.norm or not elements(output) < elements(terms) or not 0 < terms.norm < math.inf:
+    terms = max(record.inputs or record.outputs, key=elements)
+    if not terms.norm or not elements(output) < elements(terms) or not 0 < terms.norm < math.inf:
         return 1.0
-    typical = terms.norm / math.sqrt(elements(output))
+    # Of a parameter's gradient the terms are unknown, but they are those of the weight's gradient beside it.
+    typical = terms.norm / math.sqrt(elements(output if record.inputs else terms))
     if name == "mean" and not record.backward:
         typical *= elements(output) / elements(terms)
-    return min(1.0, found.scale / typical) if found.scale else 1.0
+    return min(1.0, gap.scale / typical)

@@ -101,13 +101,12 @@ class Table:
         elif left == right and None not in left:
             return f"0,0,0,0,0%,0%,0%,0%,{text},{text}"
         else:
-            gaps = [
-                None if a is None or b is None else 0 if a == b else a - b for a, b in zip(left, right, strict=True)
-            ]
-            shares = (
+            sides = list(zip(left, right, strict=True))
+            gaps = tuple([None if a is None or b is None else 0 if a == b else a - b for a, b in sides])
+            shares = [
                 "N/A" if gap is None else f"{100 * abs(gap / b) if b else gap and math.inf:.4g}%"
                 for gap, b in zip(gaps, right, strict=True)
-            )
+            ]
             metrics = f"{_numbers(gaps)},{','.join(shares)}"
         return f"{metrics},{text},{_numbers(right)}"
 
@@ -143,5 +142,7 @@ def _statistics(spec: TensorSpec | None) -> tuple[float | None, ...]:
     return (spec.max, spec.min, spec.mean, spec.norm) if spec else (None,) * 4
 
 
-def _numbers(values: Any) -> str:
-    return ",".join(["N/A" if value is None else f"{value:.9g}" for value in values])
+def _numbers(values: tuple[float | None, ...]) -> str:
+    if None in values:
+        return ",".join(["N/A" if value is None else f"{value:.9g}" for value in values])
+    return ("%.9g," * len(values) % values)[:-1]

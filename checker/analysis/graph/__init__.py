@@ -8,7 +8,7 @@ from typing import Any
 
 from checker.analysis.findings import SUMMARY_VERSION
 from checker.analysis.graph.dot import legend, to_dot, to_svg
-from checker.analysis.graph.fold import fold
+from checker.analysis.graph.folding import fold
 from checker.analysis.graph.from_dump import graph_of_dump
 from checker.analysis.graph.model import Graph, worst
 from checker.analysis.overflow import Trace

@@ -35,7 +35,9 @@ def graph_of_dump(search: Trace, verdicts: Mapping[str, str]) -> Graph:
         status, parent = statuses.get(call.name, ""), parents.get(call.name)
         if not drawn or call.name in drawn or status in FINDINGS:
             module = module_path(parent) or parent if parent else ""
-            nodes[call.name] = Node(call.name, call.api, module, status)
+            nodes[call.name] = Node(
+                call.name, call.api, module, status, *(s.shape for s in tensors_of(call.outputs)[:1])
+            )
     graph.functions = list(nodes.values())
     origin = search.events and search.explain(search.events[0])[1].call
     graph.first = nodes.get(origin or "") or next((node for node in graph.functions if node.status in FINDINGS), None)
@@ -97,7 +99,7 @@ class _Parameters:
 
     def __init__(self, dump: Dump, parents: dict[str, str]) -> None:
         self._parents = parents
-        self._names: dict[tuple[str, Hashable], str] = {}
+        self._names: dict[tuple[str, Hashable, bool | None], str] = {}
         self._gradients: dict[str, TensorSpec] = {}
         for module in dump.modules:
             owner, is_gradient, _ = module.name.partition(".parameters_grad")
@@ -107,10 +109,10 @@ class _Parameters:
                     if is_gradient:
                         self._gradients[f"{path}.{name}".lstrip(".")] = spec
                     else:
-                        self._names[module.name, fingerprint(spec)] = f"{path}.{name}".lstrip(".")
+                        self._names[module.name, fingerprint(spec), spec.requires_grad] = f"{path}.{name}".lstrip(".")
 
     def find(self, call: Call, spec: TensorSpec) -> tuple[str, TensorSpec | None] | None:
         for module in ancestors(call.name, self._parents) if self._names else ():
-            if name := self._names.get((module, fingerprint(spec))):
+            if name := self._names.get((module, fingerprint(spec), spec.requires_grad)):
                 return name, self._gradients.get(name)
         return None

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 from checker.analysis.graph.model import Edge, Graph, Node
@@ -110,11 +110,12 @@ class _Paddle(Autograd):
         return None if tensor.stop_gradient or tensor.grad_fn is None else (tensor.grad_fn, 0)
 
     def following(self, function: Any) -> list[Port | None]:
-        return [None if each is None else (each, 0) for each in function.next_functions]
+        functions = () if function.name() == "GradNodeAccumulation" else function.next_functions
+        return [None if each is None else (each, 0) for each in functions]
 
     def known_tensors(self, functions: Sequence[Any]) -> Iterator[Any]:
         """No function leads to its tensor. A tensor is not tracked by the collector, but what holds it is."""
-        tensor_type, leaves = sys.modules["paddle"].Tensor, {self.key(f) for f in functions if not f.next_functions}
+        tensor_type, leaves = sys.modules["paddle"].Tensor, {self.key(f) for f in functions if not self.following(f)}
         frame, holders = sys._getframe(), gc.get_objects()
         while frame.f_back:
             frame = frame.f_back
@@ -129,11 +130,10 @@ class _Paddle(Autograd):
         return _spec(dtype, tensor.shape, of_array(values.numpy()), str(tensor.place)[len("Place(") : -1])
 
     def listen(self, function: Any, hear: Callable[[list[Any], list[Any]], None]) -> Any:
-        def hook(made: Sequence[Any], received: Sequence[Any]) -> Any:
+        def hook(made: Sequence[Any], received: Sequence[Any]) -> None:
             hear(*([t for t in _flat(side) if t._is_initialized()] for side in (made, received)))
-            return made
 
-        return function._register_post_hook(hook) if function.next_functions else None
+        return function._register_post_hook(hook) if self.following(function) else None
 
     def run_backward(self, output: Any, leaves: list[Any]) -> Sequence[Any]:
         return sys.modules["paddle"].grad([output], leaves, retain_graph=True, allow_unused=True)
@@ -208,6 +208,7 @@ def graph_of_tensor(autograd: Autograd, output: Any, model: Any, gradients: bool
             gradient = made[slot] if len(made) == len(ports) else next(iter(received[number:]), None)
             form = gradient and TensorSpec(gradient.dtype, gradient.shape, device=gradient.device)
             value = values.get((key, number)) or form or autograd.form(port)
+            nodes[key].shape = value.shape if value else ()
             name = f"{nodes[key].name} output {number}" if nodes[key].function else nodes[key].name
             graph.edges.append(Edge(consumer, nodes[key], name, value and replace(value, requires_grad=True), gradient))
     _mark_overflow(graph, {nodes[key]: sides for key, sides in heard.items()})
@@ -230,7 +231,7 @@ def _in_forward_order(autograd: Autograd, root: Any) -> list[Any]:
 
 
 def _mark_overflow(graph: Graph, heard: dict[Node, list[list[Any]]]) -> None:
-    """The earliest bad forward value is the first finding; without one, the first function that makes a bad gradient."""
+    """The first finding is the earliest bad forward value, or else the first function that makes a bad gradient."""
     spoiled = {edge.producer for edge in graph.edges if edge.value and symptoms(edge.value) & ~MASK}
     candidates = [edge.producer for edge in graph.edges if edge.producer in spoiled and not edge.producer.function]
     candidates += [node for node in graph.functions if node in spoiled]
@@ -253,12 +254,13 @@ def _spread_modules(graph: Graph) -> None:
         if len(inputs.get(node, ())) == 1 and node.module and node.function.startswith(("T", "Cast", "Permute")):
             weights.add(node)
     # What lies between two modules is in the one around both.
-    before, waiting = None, []
+    before, waiting = "", []
     for node in graph.functions:
         if not node.module:
             waiting.append(node)
             continue
-        shared = ".".join(commonprefix([before.split("."), node.module.split(".")])) if before else ""
+        parts = zip(before.split("."), node.module.split("."), strict=False)
+        shared = ".".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], parts))
         for each in waiting:
             each.module = shared
         before, waiting = node.module, []

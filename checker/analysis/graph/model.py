@@ -16,6 +16,7 @@ class Node:
     function: str = ""  # empty for a leaf tensor
     module: str = ""
     status: str = ""
+    shape: tuple[int, ...] = ()  # of its first output, to tell layers apart
     folded: int = 0  # the functions that it stands for
 
 

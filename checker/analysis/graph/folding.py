@@ -27,9 +27,8 @@ def fold(graph: Graph, expand: Sequence[str] = ()) -> Graph:
     findings = [i for status in ("overflow", "error", "warning") for (s, _), i in firsts.items() if s == status][::-1]
     focus = {i for i, node in enumerate(nodes) if node is graph.first} | set(sorted(findings)[:_MOST_FINDINGS])
 
-    shapes = {edge.producer: edge.value.shape for edge in graph.edges if edge.value}
     numbers: dict[Hashable, int] = {}
-    keys = [numbers.setdefault((node.function, shapes.get(node)), len(numbers)) for node in nodes]
+    keys = [numbers.setdefault((node.function, node.shape), len(numbers)) for node in nodes]
     folds: list[tuple[int, int] | None] = [None] * len(nodes)  # per node: its fold's number, and the period
     for run, (start, end, period) in enumerate(repeats(keys, 0, len(keys))):
         offsets = range(start, min(start + period, end - 2 * period + 1))

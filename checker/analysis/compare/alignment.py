@@ -2,14 +2,16 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Call, TensorSpecable, Hashable, Iterator, Sequence
 from itertools import pairwise
 
-from checker.analysis.timeline import elements, operation, tensors_of
-from checker.dump.model import Call
+from checker.analysis.timeline import arguments_of, elements, operation, tensors_of
+from checker.dump.model import Call, TensorSpec
 
 Pair = tuple[int, int]
 _WINDOW = 2048
+_NEAR = 32
+_RELATED = {"embedding": "gather", "indexselect": "gather", "addmm": "linear", "matmul": "linear"}
 
 
 def align(targets: Sequence[Call], goldens: Sequence[Call]) -> list[Pair]:
@@ -18,7 +20,10 @@ def align(targets: Sequence[Call], goldens: Sequence[Call]) -> list[Pair]:
     Layers repeat, so names and shapes alone could slip by a layer. Calls whose values are unique and agree
     are pinned first; what lies between them is matched by ever looser descriptions.
     """
-    pairs = _anchors([_by_value(call) for call in targets], [_by_value(call) for call in goldens])
+    candidates: dict[int, int] = {}
+    for values in (_by_weight, _by_result):
+        candidates |= _unique_matches([values(call) for call in targets], [values(call) for call in goldens])
+    pairs = _anchors(sorted(candidates.items()))
     for describe in (_by_shapes, _by_sizes, _by_operation):
         gaps = pairwise([(-1, -1), *pairs, (len(targets), len(goldens))])
         for (left, right), (left_end, right_end) in gaps:
@@ -38,9 +43,6 @@ def _by_operation(call: Call) -> Hashable:
     return _RELATED.get(name, name)
 
 
-_RELATED = {"embedding": "gather", "indexselect": "gather", "addmm": "linear", "matmul": "linear"}
-
-
 def _by_sizes(call: Call) -> Hashable:
     return _by_operation(call), *map(elements, tensors_of(call.outputs)[:1])
 
@@ -50,9 +52,17 @@ def _by_shapes(call: Call) -> Hashable:
     return _by_operation(call), *shapes, *(spec.shape for spec in tensors_of(call.outputs)[:1])
 
 
-def _by_value(call: Call) -> Hashable:
-    """Five digits of three statistics: enough that layers do not agree by chance, even in half precision."""
-    for spec in tensors_of(call.outputs)[:1]:
+def _by_result(call: Call) -> Hashable:
+    return _by_values(call, tensors_of(call.outputs)[:1])
+
+
+def _by_weight(call: Call) -> Hashable:
+    """Weights stay equal where results have drifted apart."""
+    return _by_values(call, arguments_of(call)[1:2])
+
+
+def _by_values(call: Call, specs: list[TensorSpec]) -> Hashable:
+    for spec in specs:
         if spec.checksum and spec.max is None:
             return _by_operation(call), spec.checksum
         if spec.min is not None and spec.max is not None and spec.min < spec.max and spec.mean and spec.norm:
@@ -60,11 +70,16 @@ def _by_value(call: Call) -> Hashable:
     return None
 
 
-def _anchors(left: list[Hashable], right: list[Hashable]) -> list[Pair]:
-    """The longest rising chain among the keys that each side has once."""
+def _unique_matches(left: list[Hashable], right: list[Hashable]) -> dict[int, int]:
     on_left, on_right = Counter(left), Counter(right)
     places = {key: index for index, key in enumerate(right) if key is not None and on_right[key] == on_left[key] == 1}
-    candidates = [(index, places[key]) for index, key in enumerate(left) if key in places]
+    return {index: places[key] for index, key in enumerate(left) if key in places}
+
+
+def _anchors(candidates: list[Pair]) -> list[Pair]:
+    """The longest rising chain. Statistics can agree by chance, so a match needs another one near it."""
+    near = [(a, b) for a, b in pairwise(candidates) if b[0] - a[0] <= _NEAR and 0 < b[1] - a[1] <= _NEAR]
+    candidates = list(dict.fromkeys(pair for both in near for pair in both))
     tails: list[int] = []
     lengths = []
     for _, place in candidates:
