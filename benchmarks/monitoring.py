@@ -120,13 +120,13 @@ def commands(folder: Path) -> None:
         save_file({name: value * 1.001 for name, value in state.items()}, folder / "other.safetensors")
         command(f"checkpoints, {size}, equal", folder, "checkpoints", "a.pt", "same.safetensors")
         command(f"checkpoints, {size}, all differ", folder, "checkpoints", "a.pt", "other.safetensors")
-    for ranks in (1, 256):
+    for ranks in (1, 128):
         for name in "ab":
-            model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(150)))
+            layers = nn.Sequential(*(nn.Linear(2, 2) for _ in range(150)))
             with snapshot(
-                path := folder / f"{name}{ranks}.json", model, hyperparameters={f"x{n}": n for n in range(500)}
+                path := folder / f"{name}{ranks}.json", layers, hyperparameters={f"x{n}": n for n in range(500)}
             ):
-                model(torch.randn(2))
+                layers(torch.randn(2))
             content = json.loads(path.read_bytes())
             content |= {"world_size": ranks, "ranks": dict.fromkeys(range(ranks), content["ranks"]["0"])}
             path.write_text(json.dumps(content))

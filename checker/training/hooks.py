@@ -1,17 +1,23 @@
 """A module hook that may stay on a model for a whole job."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 from checker.training.frameworks.base import Framework
 
 
+def _ignore(self: Any, *values: Any) -> None:
+    return None
+
+
 class Hook:
-    """Calls `observe` with all but the module, outside compiled graphs. On a copied or pickled model it does nothing."""
+    """Calls `observe` with all but the module, outside compiled graphs. A copied or pickled hook does nothing."""
 
     def __init__(self, observe: Callable[..., object] | None = None, framework: Framework | None = None) -> None:
         self._observe = framework.outside_graphs(observe) if observe and framework else None
 
+    @wraps(_ignore, assigned=())  # MindSpore's compiler unwraps a hook, and so compiles nothing of it
     def __call__(self, _module: Any, *values: Any) -> None:
         if self._observe:
             self._observe(*values)

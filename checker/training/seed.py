@@ -5,7 +5,7 @@ import random
 import sys
 from collections.abc import Callable
 from functools import partial
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 import numpy as np
@@ -63,7 +63,8 @@ class _OnImport:
         self._name, self._action = name, action
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name == self._name else None
+        others = [finder for finder in sys.meta_path if finder is not self] if name == self._name else []
+        spec: Any = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
         if spec is None or spec.loader is None:
             return None
         execute = spec.loader.exec_module

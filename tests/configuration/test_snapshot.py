@@ -201,3 +201,11 @@ def test_bad_snapshots_are_refused(tmp_path, capsys, content, cause):
     (path := tmp_path / "a.json").write_text(content)
     assert main(["config", os.fspath(path), os.fspath(path), "-o", os.fspath(tmp_path / "out")]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_a_large_job_is_sampled_from_its_first_rank_to_its_last(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "151")
+    for rank in (0, 1, 10, 149, 150):
+        monkeypatch.setenv("RANK", str(rank))
+        snapshot(tmp_path / "a.json").close()
+    assert list(json.loads((tmp_path / "a.json").read_text())["ranks"]) == ["0", "10", "150"]

@@ -1,9 +1,11 @@
+from contextlib import ExitStack
+
 import mindspore as ms
 import numpy as np
 import pytest
 from mindspore import nn, ops
 
-from checker import Monitor
+from checker import Monitor, snapshot
 from tests.monitor import helpers
 from tests.monitor.helpers import check, table
 
@@ -97,3 +99,25 @@ def test_nan_under_train_one_step_cell_with_recomputation(tmp_path):
     assert (first.step, first.rule, first.kind, first.name) == (1, "nan", "actv", "act.output")
     assert {micro for _, _, micro in table(monitor.folder, "actv")} == {0}
     assert ("first.weight", 0, 0) in table(monitor.folder, "grad_unreduced")
+
+
+def test_a_compiled_backward_pass_trains_as_before(tmp_path):
+    def run(watched):
+        ms.set_seed(0)
+        net = nn.Dense(5, 2)
+        optimizer = nn.SGD(net.trainable_params())
+        differentiate = ms.grad(net, None, optimizer.parameters)
+
+        @ms.jit
+        def gradients(x):
+            return differentiate(x)
+
+        with ExitStack() as stack:
+            if watched:
+                stack.enter_context(Monitor(net, optimizer, out=tmp_path))
+                stack.enter_context(snapshot(tmp_path / "snapshot.json", net, optimizer))
+            optimizer(gradients(batch(0)))
+        return net.weight
+
+    assert np.array_equal(run(True).asnumpy(), (weight := run(False)).asnumpy())
+    check(table(tmp_path / "rank0", "param_updated")["weight", 0, None], weight)

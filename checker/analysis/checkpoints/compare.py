@@ -119,6 +119,7 @@ def _compare(a: _Side, b: _Side, name: str, other: str, renamed: bool, tolerance
     notes += [f"{list(theirs.shape)} in B"] if ours.shape != theirs.shape else []
     notes += [f"{ours.dtype} against {theirs.dtype}".replace("torch.", "")] if ours.dtype != theirs.dtype else []
     notes += ["NaN or infinity on one side only"] if metrics and metrics[0] == math.inf else []
+    notes += [remark] if remark else []
     causes = {
         "reshaped": reshaped,
         "renamed": renamed,
@@ -126,9 +127,7 @@ def _compare(a: _Side, b: _Side, name: str, other: str, renamed: bool, tolerance
         "retyped": ours.dtype != theirs.dtype and not tolerance,
     }
     status = next((cause for cause, applies in causes.items() if applies), "same")
-    return Row(name, status, *metrics)._replace(
-        shape=str(list(ours.shape)), note="; ".join(filter(None, (*notes, remark)))
-    )
+    return Row._make((name, status, *(metrics or [None] * 4), str(list(ours.shape)), "; ".join(notes)))
 
 
 def _real_rows(a: Stored, b: Stored) -> int | None:

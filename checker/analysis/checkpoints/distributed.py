@@ -40,8 +40,8 @@ def read_distributed(folder: Path, *, is_megatron: bool) -> dict[str, Stored]:
             continue
         shape, dtype = described["size"].args[0], dtype_named(described["properties"].state[0].__name__)
         chunks = []
-        for chunk in map(fields, described["chunks"]):
-            corner, sizes = chunk["offsets"].args[0], chunk["sizes"].args[0]
+        for box in map(fields, described["chunks"]):
+            corner, sizes = box["offsets"].args[0], box["sizes"].args[0]
             if math.prod(sizes):
                 place = places[name, corner]
                 path = folder / Path(place["relative_path"]).name

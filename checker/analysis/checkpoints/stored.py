@@ -56,7 +56,7 @@ def stored_at(
 
     def load() -> torch.Tensor:
         data = torch.empty(elements, dtype=dtype)
-        unfilled = memoryview(data.view(torch.uint8).numpy()) if size else memoryview(b"")
+        unfilled = data.view(torch.uint8).numpy().data if size else memoryview(b"")
         with opener() as file:
             for offset, length in spans:
                 file.seek(offset)

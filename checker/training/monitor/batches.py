@@ -56,8 +56,8 @@ class Batches(Measurements):
             super().add_all(present)
 
     def add_shards(self, items: list[tuple[Key, Any]], groups: Sequence[Any], device: torch.device) -> None:
-        """Every rank of the `groups` calls this with the same keys; a rank that holds nothing of a tensor gives None."""
-        rows = {}
+        """Every rank of the `groups` calls this with the same keys; one that holds nothing of a tensor gives None."""
+        rows: dict[Key, torch.Tensor] = {}
         for keys, block in self._stacks((key, _plain(tensor)) for key, tensor in items if tensor is not None):
             rows.update(zip(keys, block.to(device, torch.float32), strict=True))
         nothing = torch.zeros(7, device=device, dtype=torch.float32)

@@ -24,7 +24,7 @@ class _Model(BaseModel):
 
 
 class Threshold(_Model):
-    threshold: float | None = Field(None, ge=0)
+    threshold: float | None = Field(default=None, ge=0)
 
 
 class Rule(_Model):

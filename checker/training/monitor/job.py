@@ -190,7 +190,7 @@ class Job(ABC):
             return
         self.calls["linear", name] += 1
         # A parametrised weight is computed on each access, which may change its state.
-        weight = None if hasattr(module, "parametrizations") else getattr(module, "weight", None)
+        weight: Any = None if hasattr(module, "parametrizations") else getattr(module, "weight", None)
         weight = getattr(weight, "_local_tensor", weight)
         if self.framework.is_tensor(weight) and weight.ndim == 2 and "float" in self.framework.dtype_name(weight):
             with self.in_float32(weight):

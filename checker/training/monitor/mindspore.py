@@ -1,20 +1,26 @@
 """A MindSpore job in PyNative mode."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import wraps
 from typing import Any
 
 import mindspore as ms
 import numpy as np
-from mindspore.common.api import _pynative_executor
 
 from checker.errors import OptionError
 from checker.training.frameworks.base import Framework
+from checker.training.hooks import Hook
 from checker.training.monitor.job import Job
 from checker.training.monitor.measurements import Key
 
+_pynative_executor = sys.modules[ms.jit.__module__]._pynative_executor  # it moved in MindSpore 2.9
 _MOMENTS = {"exp_avg": ("exp_avg", "moment1", "moments1"), "exp_avg_sq": ("exp_avg_sq", "moment2", "moments2")}
+
+
+def _unchanged(gradient: Any) -> Any:
+    return gradient
 
 
 class MindSporeJob(Job):
@@ -40,18 +46,25 @@ class MindSporeJob(Job):
         return list(self._weights)
 
     def watch_optimizer(self, hooks: ExitStack, before: Callable[[], None], after: Callable[[], None]) -> None:
-        def enter(_: Any, args: tuple, kwargs: dict) -> None:
+        def enter(args: tuple, kwargs: dict) -> None:
             self._gradients = next(iter((*args, *kwargs.values())))
             before()
             self._gradients = ()
 
-        hooks.callback(self._optimizer.register_forward_pre_hook(enter, with_kwargs=True).remove)
-        hooks.callback(self._optimizer.register_forward_hook(lambda *_: after()).remove)
+        hooks.callback(self._optimizer.register_forward_pre_hook(Hook(enter, self.framework), with_kwargs=True).remove)
+        hooks.callback(self._optimizer.register_forward_hook(Hook(lambda *_: after(), self.framework)).remove)
 
     def watch_gradients(self) -> None:
         for name in self.chosen:
-            if handle := self.framework.on_gradient(self._weights[name], partial(self._on_gradient, name)):
-                self.hooks.callback(handle.remove)
+            self.hooks.callback(self._weights[name].register_hook(self._gradient_hook(name)).remove)
+
+    def _gradient_hook(self, name: str) -> Callable[[Any], None]:
+        @wraps(_unchanged)  # what `jit` compiles in its place
+        def hook(gradient: Any) -> None:
+            with self.framework.quietly():
+                self._on_gradient(name, gradient)
+
+        return hook
 
     def _on_gradient(self, name: str, gradient: Any) -> None:
         """MindSpore leaves accumulation to the user's code, so we keep a sum of our own."""

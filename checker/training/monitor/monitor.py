@@ -46,12 +46,14 @@ class Monitor:
         self._keys = (config if isinstance(config, dict) else {}) | keys
         self._config = parse(self._file_keys | self._keys)
         job.check_targets(self._config)
-        self.current_step, self._collected = start_iteration, 0
-        self._rank = rank_and_size()[0]
+        self.current_step = self._first_step = start_iteration
+        self._collected = 0
+        self._rank, ranks = rank_and_size()
         self._watch, self._alerts = Watch(self._rank), list[Alert]()
         self._attached: Config | None = None
         self._in_transit: tuple[int, Measurements] | None = None
-        self._output = Output(Path(out or os.getenv("MONITOR_OUTPUT_DIR") or "monitor_output").absolute(), self._rank)
+        out = out or os.getenv("MONITOR_OUTPUT_DIR") or "monitor_output"
+        self._output = Output(Path(out).absolute(), self._rank, ranks)
         self.folder = self._output.folder
         with ExitStack() as hooks:
             hooks.callback(self._output.close)
@@ -92,6 +94,8 @@ class Monitor:
                 hooks.callback(self._job.detach)
                 self._end_step()
                 self._write()
+            if self.current_step == self._first_step:
+                _log.warning("apicheck monitor: it saw no optimizer step. A step under MindSpore's jit runs no hooks.")
 
     def __enter__(self) -> "Monitor":
         return self

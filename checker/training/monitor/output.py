@@ -17,7 +17,7 @@ from checker.reports.tables import cell, cells, write_csv
 from checker.training.monitor.alerts import Alert
 from checker.training.monitor.config import Config
 from checker.training.monitor.measurements import Rows
-from checker.training.ranks import rank_and_size, taking_turns
+from checker.training.ranks import taking_turns
 
 _STATISTICS = ("min", "max", "mean", "norm", "zeros", "nans")
 _COLUMNS = {"attention": ("entropy", "softmax_max"), "linear": ("sr", "kernel_norm")}
@@ -25,8 +25,8 @@ _FIRST_ALERTS = ".first_alerts.json"  # also marks a rank's folder as the monito
 
 
 class Output:
-    def __init__(self, out: Path, rank: int) -> None:
-        self._rank, self._held = rank, ExitStack()
+    def __init__(self, out: Path, rank: int, ranks: int) -> None:
+        self._rank, self._ranks, self._held = rank, ranks, ExitStack()
         self._events: Any = None
         self._first: dict[str, Alert] = {}
         try:
@@ -98,7 +98,7 @@ class Output:
         write_json(self.folder / _FIRST_ALERTS, list(self._first.values()))
         root = self.folder.parent
         with taking_turns(root / "first_alerts.csv"):
-            files = filter(Path.exists, (root / f"rank{rank}" / _FIRST_ALERTS for rank in range(rank_and_size()[1])))
+            files = filter(Path.exists, (root / f"rank{rank}" / _FIRST_ALERTS for rank in range(self._ranks)))
             first = [alert for path in files for alert in json.loads(path.read_bytes())]
             write_csv(root / "first_alerts.csv", Alert._fields, sorted(first, key=lambda alert: alert[:5]))
 

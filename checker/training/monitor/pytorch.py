@@ -28,16 +28,17 @@ class PyTorchJob(Job):
 
     def __init__(self, framework: Framework, chunks: Sequence[Any], optimizer: Any, micro_batches: int) -> None:
         super().__init__(framework, chunks)
+        if any(isinstance(module, torch.jit.ScriptModule) for module in self.modules.values()):
+            raise OptionError("the monitor cannot watch a TorchScript module, which takes no hooks")
         self._optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate and Lightning wrap it
         self._micro_batches = micro_batches
         self._weights, self._leaves = find_weights(chunks, self.name_of, self.paths)
-        if not isinstance(self._optimizer, torch.optim.Optimizer):
-            raise OptionError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
-        updated = {id(parameter) for group in self._optimizer.param_groups for parameter in group["params"]}
+        groups = self._optimizer.param_groups if isinstance(self._optimizer, torch.optim.Optimizer) else ()
+        updated = {id(one) for group in groups for one in group["params"] if not hasattr(one, "main_grad")}
         if not any(id(weight.parameter) in updated for weight in self._weights):
             raise OptionError(
-                "the optimizer updates none of the model's parameters. Give the monitor the wrapped model; "
-                "optimizers that keep master copies, as Megatron's and DeepSpeed's do, are not supported"
+                f"the monitor needs a torch.optim.Optimizer over the model's own parameters, and this "
+                f"{type(optimizer).__name__} is not one. Megatron's and DeepSpeed's optimizers are not supported"
             )
         self.groups = list(dict.fromkeys(group for weight in self._weights for group in weight.groups))
         self._latest: dict[str, Key] = {}

@@ -111,14 +111,14 @@ def _flat(wrapper: Any, handle: Any, paths: dict[int, str]) -> tuple[list[Weight
     for length, is_padding in zip(flat._numels_with_padding, flat._is_padding_mask, strict=True):
         spans += [] if is_padding else [slice(start, start + length)]
         start += length
-    weights, parts = [], {}
+    weights = []
+    parts: dict[str, slice | None] = {}
     for index, (origin, shard) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
         name = f"{paths[id(origin.module)]}.{origin.param_name}".replace(":.", ":")
         offset = shard.offset_in_shard or 0
-        own = (
-            (flat._params[index], None) if flat._params else (flat, slice(offset, offset + (shard.numel_in_shard or 0)))
-        )
-        if own[0].requires_grad:
-            weights.append(Weight(name, *own, groups, handle.device))
+        parameter = flat._params[index] if flat._params else flat  # the first with use_orig_params
+        part = None if flat._params else slice(offset, offset + (shard.numel_in_shard or 0))
+        if parameter.requires_grad:
+            weights.append(Weight(name, parameter, part, groups, handle.device))
             parts[name] = spans[index]
-    return weights, Leaf(flat, parts, _flag(wrapper, "_sync_gradients"))  # type: ignore[arg-type]
+    return weights, Leaf(flat, parts, _flag(wrapper, "_sync_gradients"))

@@ -26,6 +26,8 @@ from checker.training.statistics import of_array
 
 PathLike = str | os.PathLike[str]
 
+MAX_RANKS = 16  # by default; they take turns at the file
+
 _LAYER_SETTINGS = {"p": "p", "eps": "eps", "epsilon": "eps"}
 _MINDSPORE_OPTIMIZER = ("learning_rate", "beta1", "beta2", "eps", "momentum", "weight_decay", "loss_scale")
 
@@ -38,6 +40,7 @@ def snapshot(
     files: PathLike | Iterable[PathLike] = (),
     hyperparameters: Any = None,
     batches: int = 3,
+    ranks: Iterable[int] | None = None,
 ) -> "Snapshot":
     """Starts a snapshot of this run at `path`. See docs/configuration.md.
 
@@ -55,13 +58,14 @@ def snapshot(
         sources["hyperparameters"] = flatten(hyperparameters)
     if model is not None:
         framework_of(model)
-    taken = Snapshot(Path(path).absolute(), sources, batches)
+    taken = Snapshot(Path(path).absolute(), sources, batches, None if ranks is None else set(ranks))
     return taken if model is None else taken.watch(model, optimizer)
 
 
 class Snapshot:
-    def __init__(self, path: Path, sources: dict[str, list[Setting]], batches: int) -> None:
+    def __init__(self, path: Path, sources: dict[str, list[Setting]], batches: int, ranks: set[int] | None) -> None:
         self.path, self._sources, self._batches = path, sources, batches
+        self._ranks, self._place = ranks, (0, 1)
         self._chunks: list[Any] = []
         self._optimizer: Any = None
         self._framework: Framework | None = None
@@ -73,7 +77,7 @@ class Snapshot:
         self._random = RandomCalls()
         self._hooks.callback(self._random.stop)
         try:
-            self._write(self._describe_set_up())  # something is there even if the job is killed
+            self._write()  # something is there even if the job is killed
         except BaseException:
             self._random.stop()
             raise
@@ -103,7 +107,7 @@ class Snapshot:
         if hooks and self._process == os.getpid():
             atexit.unregister(self.close)
             hooks.close()
-            self._write(self._set_up or self._describe_set_up())
+            self._write()
 
     def __enter__(self) -> "Snapshot":
         return self
@@ -112,14 +116,14 @@ class Snapshot:
         self.close()
 
     def _on_batch(self, args: tuple, kwargs: dict) -> None:
-        self._set_up = self._set_up or self._describe_set_up()  # by now checkpoints are loaded and switches are set
-        if self._seen == self._batches:
+        if self._seen == self._batches or not self._is_chosen():
             self.close()
             return
+        self._set_up = self._set_up or self._describe_set_up()  # by now checkpoints are loaded and switches are set
         self.add(**{f"argument {index}": value for index, value in enumerate(args)}, **kwargs)
         self._seen += 1
         if self._seen in (1, self._batches):
-            self._write(self._set_up)
+            self._write()
 
     def _describe(self, tensor: Any) -> dict[str, Any]:
         framework = self._framework
@@ -135,7 +139,8 @@ class Snapshot:
         return shape | {"digest": digest, "mean": found.mean or 0.0, "norm": found.norm or 0.0}
 
     def _describe_set_up(self) -> dict[str, Any]:
-        weights, layers, sources = {}, {}, dict(self._sources)
+        weights, sources = {}, dict(self._sources)
+        layers: dict[str, str] = {}
         for index, chunk in enumerate(self._chunks):
             assert self._framework
             prefix = f"{index}:" if len(self._chunks) > 1 else ""
@@ -155,7 +160,7 @@ class Snapshot:
         return {
             "environment": environment.variables(censor),
             "packages": environment.packages(),
-            "switches": dict(flatten(environment.switches(self._framework and self._framework.name))),
+            "switches": dict(flatten(environment.switches(self._framework.name if self._framework else None))),
             "hyperparameters": {
                 censor.name(source): {
                     censor.name(name): censor.value(name, value)
@@ -168,9 +173,16 @@ class Snapshot:
             "weights": weights,
         }
 
-    def _write(self, set_up: dict[str, Any]) -> None:
+    def _is_chosen(self) -> bool:
+        self._place = max(self._place, rank_and_size(), key=lambda place: place[1])  # at exit the group may be gone
+        rank, size = self._place
+        return rank in (self._ranks or {index * (size - 1) // (MAX_RANKS - 1) for index in range(MAX_RANKS)})
+
+    def _write(self) -> None:
         """Each rank puts its part into the one file."""
-        rank, size = rank_and_size()
+        if not self._is_chosen():
+            return
+        (rank, size), set_up = self._place, self._set_up or self._describe_set_up()
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with taking_turns(self.path) if size > 1 else nullcontext():

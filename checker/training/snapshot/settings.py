@@ -21,7 +21,8 @@ Setting = tuple[str, str]
 
 _QUOTED = r""" "(?:\\.|[^"\\])*" | '[^']*' """
 _SHELL_WORD = re.compile(
-    rf"""\#[^\n]* | \d?>&?\d? | [\n;&|<>()] | (?: {_QUOTED} | \$\(\(?[^()]{{0,200}}\)\)? | \$\{{[^}}]{{0,200}}\}} | \\. | [^\s;&|<>()\\])+""",
+    rf"""\#[^\n]* | \d?>&?\d? | [\n;&|<>()]
+    | (?: {_QUOTED} | \$\(\(?[^()]{{0,200}}\)\)? | \$\{{[^}}]{{0,200}}\}} | \\. | [^\s;&|<>()\\])+""",
     re.VERBOSE | re.DOTALL,
 )
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)(?:\[[@*]\]|:?[-=]([^}]{0,200}))?\}")
@@ -63,7 +64,7 @@ def read_settings(path: Path) -> list[Setting]:
 
 def flatten(root: Any) -> list[Setting]:
     """Dicts, lists and objects such as a Namespace or a dataclass, under dotted names."""
-    settings = []
+    settings: list[Setting] = []
     pending: list[tuple[tuple[str, ...], Any]] = [((), root)]
     for _ in range(MAX_VALUES):
         if not pending:
