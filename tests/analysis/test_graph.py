@@ -143,7 +143,8 @@ from checker.analysis.graph import draw_graph
 def step():
     model = paddle.nn.Sequential(paddle.nn.Linear(3, 4), paddle.nn.Tanh(), paddle.nn.Linear(4, 3))
     a, b = paddle.split(model(paddle.randn([5, 3])), [1, 2], 1)
-    loss = (paddle.concat([a, b, a * b], 1) ** 2).mean()
+    joined = paddle.concat([a * 2, b.exp(), a * b], 1)
+    loss = (paddle.linalg.multi_dot([joined.t(), joined.sin()]) ** 2).mean()
     for given in (None, model):
         drawing = draw_graph(loss, sys.argv[1], model=given)
         assert not drawing.found and all(p.grad is None for p in model.parameters())

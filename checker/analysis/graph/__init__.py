@@ -58,7 +58,8 @@ def draw_graph(
             with open_dumps(source) as dumps:
                 graph = _graph_of_dumps(dumps, results)
         else:
-            from checker.analysis.graph.live import autograd_of, graph_of_tensor
+            from checker.analysis.graph.autograd import autograd_of
+            from checker.analysis.graph.live import graph_of_tensor
 
             if (autograd := autograd_of(source)) is None:
                 raise OptionError(f"expected a dump, or a PyTorch or Paddle tensor, not {type(source).__name__}")
