@@ -35,7 +35,10 @@ def main() -> None:
     samples = [
         sample for dtype in dtypes for sample in torch_samples(dtype, args.samples, re.compile(args.apis).search)
     ]
-    print("| Dump | APIs | Calls | No kernel | Verdicts among the rest | Warnings | Errors |\n|---|" + "--:|" * 6)
+    print(
+        "| Dump | APIs | Calls | No kernel | Verdicts among the rest | Refused | Warnings | Other errors |\n|---|"
+        + "--:|" * 7
+    )
     with tempfile.TemporaryDirectory() as scratch:
         for framework in args.frameworks.split(","):
             folder = (args.out or Path(scratch)) / framework
@@ -44,10 +47,11 @@ def main() -> None:
             statuses = Counter(row.result.status for row in rows)
             absent = sum(row.result.forward.skip_reason is SkipReason.NO_KERNEL for row in rows)
             share = (len(rows) - statuses[Status.SKIP]) / (len(rows) - absent)
-            findings = f"{statuses[Status.WARNING]} | {statuses[Status.ERROR]}"
-            print(
-                f"| {framework} | {len({row.api for row in rows})} | {len(rows)} | {absent} | {share:.1%} | {findings} |"
-            )
+            # A real dump holds no such call: MindSpore rejects some forms that torch takes, such as 0-d inputs.
+            refused = sum(row.result.forward.message.startswith("the device raised") for row in rows)
+            counts = [len({row.api for row in rows}), len(rows), absent, f"{share:.1%}", refused]
+            counts += [statuses[Status.WARNING], statuses[Status.ERROR] - refused]
+            print("|", " | ".join(map(str, [framework, *counts])), "|")
 
 
 if __name__ == "__main__":

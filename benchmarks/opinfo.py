@@ -61,10 +61,11 @@ def torch_samples(dtype: torch.dtype, per_api: int, wanted: Callable[[str], Any]
     warnings.simplefilter("ignore")
     for op in op_db:
         variants = [variant for variant in _variants(op) if wanted(variant[0])]
-        if not variants or not op.supports_dtype(dtype, "cpu"):
+        if not variants or op.variant_test_name == "singular" or not op.supports_dtype(dtype, "cpu"):
             continue
         torch.manual_seed(0)
-        samples = [Arguments([sample.input, *sample.args], sample.kwargs) for sample in op.sample_inputs("cpu", dtype)]
+        drawn = op.sample_inputs_func(op, "cpu", dtype, False)  # `sample_inputs` walks the stack for each sample
+        samples = [Arguments([sample.input, *sample.args], sample.kwargs) for sample in drawn]
         samples = [sample for sample in samples if _dumpable([sample.args, list(sample.kwargs.values())])]
         if op.name.startswith("nn.functional.embedding"):  # OpInfo puts the table first
             samples = [Arguments([*sample.args[1::-1], *sample.args[2:]], sample.kwargs) for sample in samples]

@@ -14,7 +14,7 @@ from bench_functions.catalogue import lookup
 from bench_functions.counterparts import ops
 from bench_functions.counterparts.fused import FUSED, Counterpart, call_of
 from bench_functions.mint import LOSS_PARAMETERS
-from bench_functions.pytorch import OPERATORS, namesakes
+from bench_functions.pytorch import NN_FACTS, OPERATORS, namesakes
 
 _ALIASES = {
     "absolute": "abs",
@@ -195,7 +195,7 @@ def _function(name: str, call: Arguments) -> Counterpart:
         return ops.in_ops(name, call)
     if lookup("mindspore", f"Mint.linalg.{name}"):
         return f"Mint.linalg.{name}", call
-    namesake = lookup("mindspore", f"MintFunctional.{name}") and name not in ("sigmoid", "tanh")
+    namesake = name in NN_FACTS and name not in ("sigmoid", "tanh")  # such as `batch_norm`, with another signature
     return None if namesake else (f"Mint.{name}", call)
 
 
@@ -244,7 +244,7 @@ def _layer(name: str, call: Arguments) -> Counterpart:
         for key, value in list(bound.arguments.items())[len(required) :]
         if key not in ("inplace", "sparse") and (torch.is_tensor(value) or value != defaults[key])
     }
-    if name in _FUNCTIONS or name in ops.PARAMETERS:
+    if name in ("log_softmax", "softmax") or name in ops.PARAMETERS:
         return _function(name, Arguments(required, given))
     if name in LOSS_PARAMETERS and not given.keys() <= set(LOSS_PARAMETERS[name].split()):
         return None

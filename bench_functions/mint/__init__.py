@@ -90,6 +90,7 @@ _NN: Table = {
         f"{name}_": derive(NN_FACTS[name], mutates=True) for name in ("elu", "hardtanh", "relu", "sigmoid", "threshold")
     },
     **{name: adapted(NN_FACTS[name], by_keyword(0, names), _WEIGHTS) for name, names in LOSS_PARAMETERS.items()},
+    **{name: FACTS[name] for name in ("broadcast_to", "clamp", "flatten")},
     "batch_norm": adapted(NN_FACTS["batch_norm"], constant(Arg(1, "running_mean"), Arg(2, "running_var"))),
     "max_unpool2d": adapted(NN_FACTS["max_unpool2d"], wide(Arg(1, "indices"))),
     "one_hot": adapted(NN_FACTS["one_hot"], by_keyword(0, "tensor num_classes"), renamed(tensor="input"), wide(INPUT)),
@@ -107,6 +108,7 @@ _MINT: Table = {
     **{name: adapted(FACTS[name], by_keyword(1, "dim keepdim")) for name in ("all", "any")},
     **{name: adapted(FACTS[name], by_keyword(1, "dim dtype")) for name in ("cumprod", "cumsum")},
     **{name: adapted(FACTS[name], wide(INDEX)) for name in ("gather", "scatter_add")},
+    "addr_": adapted(FACTS["addr"], by_keyword(3, "beta alpha")),  # despite its name, it writes to nothing
     "arange": derive(FACTS["arange"], reference=_arange),
     "arcsin": adapted(FACTS["arcsin"], renamed(x="input")),
     "argsort": adapted(FACTS["argsort"], by_keyword(1, "dim descending stable")),
@@ -119,6 +121,7 @@ _MINT: Table = {
     "isnan": adapted(FACTS["isnan"], renamed(tensor="input")),
     "median": adapted(FACTS["median"], by_keyword(1, "dim keepdim"), _whole_median),
     "norm": FACTS["norm"],
+    "npu_gelu": adapted(NN_FACTS["gelu"], by_keyword(1, "approximate")),
     "pow": adapted(FACTS["pow"], tensor_operands(INPUT, Arg(1, "exponent"))),
     "prod": derive(FACTS["prod"], reference=_prod),
     "repeat_interleave": adapted(FACTS["repeat_interleave"], _listed_repeats),

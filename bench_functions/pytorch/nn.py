@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import wraps
 from typing import Any
 
+import torch
 from torch import Generator, Tensor
 from torch.nn import functional
 
@@ -93,6 +94,17 @@ def _fractional_pool(pool: Callable[..., Any], dimensions: int) -> Api:
     return row
 
 
+def _explicit_epsilon(arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
+    """`rms_norm`'s default epsilon follows the dtype: float32's for half types, or in older torch their own."""
+    if arguments.get(3, "eps") is not None:
+        return [Reading(arguments)]
+    dtype = INPUT(arguments).dtype
+    return [
+        Reading(Arguments(arguments.args[:3], arguments.kwargs | {"eps": torch.finfo(source).eps}))
+        for source in dict.fromkeys((torch.promote_types(dtype, torch.float32), dtype))
+    ]
+
+
 FACTS: Table = {
     **rows.exact("channel_shuffle hardshrink hardtanh pixel_shuffle pixel_unshuffle relu relu6 threshold"),
     **rows.exact("pad unfold", gradient=Kind.SUMMING),
@@ -107,7 +119,9 @@ FACTS: Table = {
     **rows.pointwise("hardsigmoid hardswish softplus softshrink"),
     **rows.pointwise("softmax softmin", gradient=Kind.ROWWISE),
     **rows.rowwise("local_response_norm log_softmax normalize tanhshrink"),
-    **rows.normalising("group_norm layer_norm rms_norm"),
+    **rows.normalising("group_norm layer_norm"),
+    # Its MindSpore counterpart has a second output.
+    **rows.normalising("rms_norm", restore=_explicit_epsilon, canonical=canonical.only(0)),
     **rows.normalising("batch_norm instance_norm", mutates=True, constrain=_RUNNING_VARIANCE),
     **rows.accumulating(_PRODUCTS, autocast=True),
     **rows.accumulating(_POOLS),

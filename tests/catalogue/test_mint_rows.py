@@ -15,6 +15,8 @@ from bench_functions.mint import TABLE
 
 ms = pytest.importorskip("mindspore")
 mint = pytest.importorskip("mindspore.mint")
+ms.runtime.launch_blocking()
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 MODULES = [
     ("Mint", mint),
@@ -66,10 +68,10 @@ def documented_results(api):
         try:
             with redirect_stdout(io.StringIO()) as printed:
                 exec(compile(source, "example", "single"), scope)
-        except Exception as e:
-            if calls:
-                yield repr(e), example.source
-            return  # the example's other calls need Ascend
+        except Exception as error:
+            if calls and not re.search("unregistered|Unsupported data type|BFloat16|'Half'", str(error)):
+                raise
+            return  # the rest of the example needs Ascend
         used = used or calls
         if example.want and used:
             yield printed.getvalue(), example.want
@@ -82,11 +84,8 @@ def agree(printed, wanted):
 
 
 def test_references_print_what_the_documentation_shows():
-    results = {api: list(documented_results(api)) for api in FUNCTIONS if not TABLE[api].mutates or "norm" in api}
+    results = {api: list(documented_results(api)) for api in FUNCTIONS if not re.search("_$|empty", api)}
     wrong = {api: pair for api, pairs in results.items() for pair in pairs if not agree(*pair)}
-    for k, v in wrong.items():
-        print(k, v)
-    print(sum(map(bool, results.values())), [k for k, v in results.items() if not v])
     assert not wrong
     assert sum(map(bool, results.values())) > 200
 
