@@ -126,7 +126,7 @@ class WrongTanh(torch.utils._python_dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, function, kinds, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        return result * 1.1 if function.__name__.startswith(("tanh.", "sigmoid_backward")) else result
+        return torch.ops.aten.mul(result, 1.1) if function.__name__.startswith(("tanh.", "sigmoid_backward")) else result
 
 
 def test_check_keeps_only_failures_and_bounds_what_it_holds(tmp_path, monkeypatch, capsys):

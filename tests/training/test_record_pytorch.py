@@ -294,8 +294,9 @@ def test_unusual_tensors_do_not_disturb_the_step(tmp_path):
     def step():
         torch.ones(2, device="meta") + 1
         torch.eye(2).to_sparse() * 2
-        torch.vmap(torch.sin)(leaf(2, 2)).sum().backward()
-        torch.func.grad(lambda x: (x * x).sum())(torch.ones(2))
+        torch.vmap(torch.vmap(torch.sin), 2)(leaf(2, 3, 4)).sum().backward()
+        constant = torch.ones(2)
+        torch.func.grad(lambda x: (x * constant).sum())(constant)
         torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged).neg()
         torch.view_as_real(torch.fft.fft(leaf(4)).conj() * 2).sum().backward()
         torch.ones(2).to(torch.float8_e4m3fn), torch.ones(0).abs(), torch.ones(2).to(torch.uint16)
@@ -309,4 +310,7 @@ def test_unusual_tensors_do_not_disturb_the_step(tmp_path):
 
     dump = recorded(tmp_path, step, task="tensor")
     assert not [call.problem or call.backward_problem for call in dump.calls if call.problem or call.backward_problem]
+    (given,), (sine,) = values(dump, (by_name(dump)["Torch.sin.0"].args, by_name(dump)["Torch.sin.0"].outputs))
+    assert given.shape == (3,)
+    assert torch.allclose(given.sin(), sine)
     assert by_name(dump)["Torch.fft.fft.0"].outputs[0].dtype == "complex64"

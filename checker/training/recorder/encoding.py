@@ -95,7 +95,7 @@ class Encoder:
             entry = TensorEntry(type="numpy.ndarray", dtype=tensor.dtype.name, shape=tensor.shape)
             entry.pending, description = of_array(tensor), {}
         else:
-            entry, description = self._entry(tensor, record, new)
+            entry, description = self._entry(tensor := self._instrument.unwrap(tensor), record, new)
         entry.slot, entry.copy_of_values = None, None
         record.tensors.append(entry)
         if self._take and "data_name" not in entry:

@@ -63,6 +63,10 @@ class Instrument(ABC):
         """Around the recorder's own work on tensors."""
         return self.framework.no_grad()
 
+    def unwrap(self, tensor: Any) -> Any:
+        """The tensor that holds the values of a function transform's wrapper."""
+        return tensor
+
     @abstractmethod
     def describe(self, tensor: Any) -> dict[str, Any]:
         """A tensor's entry, without statistics."""

@@ -13,13 +13,15 @@ import torch
 from torch import overrides
 from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_compiling
+from torch.utils._python_dispatch import _disable_current_modes
 
 from checker.training.frameworks.pytorch import has_values, local, memory_of
 from checker.training.patches import Patches
 from checker.training.recorder.instrument import NOT_COMPUTING, OPERATORS, RECEIVE_BUFFERS, Edge, Instrument, newest
 from checker.training.recorder.tracer import Tracer
 
-_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+_functorch = torch._C._functorch
+_is_transformed = _functorch.is_functorch_wrapped_tensor
 _LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 _CLASSIC_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.int32, torch.bool)
 # After one of these, other code can write to the tensor without a trace, as a Triton kernel does.
@@ -59,7 +61,9 @@ def _name_of(function: Any) -> str | None:
         return known[1]
     if isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         space, _, name = getattr(function, "overloadpacket", function)._qualified_op_name.partition("::")
-        silent = space in _SILENT_NAMESPACES or name in NOT_COMPUTING
+        # In a backward pass these come from a dispatch mode or a compiled graph, and belong to a backward record.
+        inner = space == "aten" and torch._C._current_graph_task_id() != -1
+        silent = inner or space in _SILENT_NAMESPACES or name in NOT_COMPUTING
         return None if silent else f"{_NAMESPACES.get(space, space)}.{name}"
     name = getattr(function, "__name__", "__")
     module = getattr(function, "__module__", None) or ""
@@ -100,25 +104,25 @@ class _Mode(overrides.TorchFunctionMode):
 
 
 class _Unobserved:
-    """Also hides our work from dispatch modes: selective checkpointing and FLOP counters count the calls they see."""
+    """Hides our work from autograd, from function transforms, and from modes that count the calls they see."""
 
-    __slots__ = ("_dispatch", "_function", "_gradients")
+    __slots__ = ("_gradients", "_guards")
 
     def __enter__(self) -> None:
-        self._function = torch._C.DisableTorchFunction()
-        self._function.__enter__()
+        self._guards: list[Any] = [torch._C.DisableTorchFunction()]
+        if torch._C._len_torch_dispatch_stack():
+            self._guards.append(_disable_current_modes())
+        if _functorch.peek_interpreter_stack() is not None:
+            self._guards.append(torch._C._DisableFuncTorch())
+        for guard in self._guards:
+            guard.__enter__()
         self._gradients = torch.is_grad_enabled()
         torch._C._set_grad_enabled(False)
-        self._dispatch = None
-        if torch._C._len_torch_dispatch_stack():
-            self._dispatch = torch.utils._python_dispatch._disable_current_modes()
-            self._dispatch.__enter__()
 
-    def __exit__(self, *error: Any) -> None:
-        if self._dispatch:
-            self._dispatch.__exit__(None, None, None)
+    def __exit__(self, *_: Any) -> None:
         torch._C._set_grad_enabled(self._gradients)
-        self._function.__exit__(*error)
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
 
 
 class PyTorchInstrument(Instrument):
@@ -190,6 +194,13 @@ class PyTorchInstrument(Instrument):
 
     def unobserved(self) -> AbstractContextManager:
         return _Unobserved()
+
+    def unwrap(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Under `vmap`, the last sample: the call on it is an ordinary one."""
+        if not _is_transformed(tensor):
+            return tensor
+        axis, inner = _functorch.maybe_get_bdim(tensor), self.unwrap(_functorch.get_unwrapped(tensor))
+        return inner.select(axis, -1) if axis >= 0 and inner.size(axis) else inner
 
     def describe(self, tensor: torch.Tensor) -> dict[str, Any]:
         shard = tensor if type(tensor) is torch.Tensor else local(tensor)
