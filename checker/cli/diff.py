@@ -21,7 +21,7 @@ def execute(args: argparse.Namespace) -> int:
     diff = diff_runs(args.first, args.second, args.strict)
     if args.out:
         write_diff(diff, args.out)
-    lines = []
+    lines: list[str] = []
     for side, run in diff.runs.items():
         lines += filter(None, (f"{side}: {run['results']}", run["device"] and f"   {run['device']}"))
     for kind, apis in diff.changes.items():

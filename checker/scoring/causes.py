@@ -7,6 +7,7 @@ bounded sample, so only finding the wrong elements takes time in proportion to t
 import math
 from functools import cached_property
 
+import numpy as np
 import torch
 
 from bench_functions.api import Kind
@@ -24,7 +25,8 @@ class Values:
     """Some elements of an output, in float64."""
 
     def __init__(self, evidence: Evidence, index: torch.Tensor) -> None:
-        where = torch.unravel_index(index, evidence.share.shape or (1,))
+        # torch's own unravel_index imports sympy, at half a second a worker.
+        where = tuple(map(torch.tensor, np.unravel_index(index.numpy(), evidence.share.shape or (1,))))
         self.tested, self.bench, self.share = (
             torch.atleast_1d(tensor)[where].double() for tensor in (evidence.tested, evidence.bench, evidence.share)
         )
@@ -77,6 +79,7 @@ def _mostly(holds: torch.Tensor) -> bool:
 
 def _saturation(pattern: Pattern) -> str:
     wrong, dtype = pattern.wrong, pattern.dtype
+    bounds: set[float]
     if dtype.is_floating_point:
         bounds = {sign * torch.finfo(kind).max for kind in (dtype, torch.float16) for sign in (1, -1)}
     else:
@@ -107,7 +110,7 @@ def _tail(pattern: Pattern) -> str:
     unrelated = pattern.count >= 4 and (wrong.error.abs() / wrong.bench.abs()).median() > 0.5
     if not (zeros or unrelated):
         return ""
-    flat = sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(wrong.where))
+    flat = torch.tensor(np.ravel_multi_index([index.numpy() for index in wrong.where], shape))
     candidates = [
         (pattern.size, flat, "elements"),
         *((shape[a], i, f"along axis {a}") for a, i in enumerate(wrong.where)),

@@ -32,6 +32,6 @@ def run(script, fixed):
 if __name__ == "__main__":
     framework, *scripts = sys.argv[1:]
     sys.modules.update(checker=None, bench_functions=None)
-    for module in ("torch.fx.experimental.symbolic_shapes", framework):
+    for module in ("torch", framework):
         import_module(module)
     print(json.dumps({script: [run(script, fixed) for fixed in (False, True)] for script in scripts}))

@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -64,14 +63,16 @@ def _check(
         return f"compare({sides})"
     precision = precision_of(dtype)
     rtol = ELEMENT_FACTOR * precision.slack * precision.eps
-    atol = (_limits(expected, dtype) - rtol * finite_magnitude(expected.bench)).clamp_min(0)
     metrics = score.metrics if score else None
     if metrics and metrics.budget_share <= 1:  # another standard failed it
         limit = _MSPROBE_LIMIT if metrics.max_abs_error > _MSPROBE_LIMIT else math.inf
         return f"compare({sides}, atol={limit})"
-    limits: dict[str, Any] = {"rtol": f"{rtol:.3g}", "atol": f"{1.01 * peak(atol):.3g}"}
+    exact = _limits(expected, dtype)
     if per_element:
-        limits["atol"] = tensor_source(atol.float())
+        limits = {"atol": tensor_source(exact.float())}
+    else:
+        atol = peak((exact - rtol * finite_magnitude(expected.bench)).clamp_min(0))
+        limits = {"rtol": f"{rtol:.3g}", "atol": f"{1.01 * atol:.3g}"}
     if metrics and score and "RMS error" in score.message:
         limits["rms"] = f"{metrics.rms_error / metrics.budget_share:.4g}"
     return f"compare({sides}, {', '.join(f'{name}={value}' for name, value in limits.items())})"

@@ -120,10 +120,18 @@ def _script(search: Search) -> tuple[str, str]:
         seen = Sighting(next(search.varied(drawn(trial)), trial), session)
         return write_script(seen, session, drawings, origin + remark)
 
+    def tried(seen: Sighting, origin: str) -> tuple[str, str]:
+        for per_element in (False, True):
+            script = write_script(seen, session, drawings, origin, per_element)
+            if (case.replay and not request.use_device) or shows_failure(script, session):
+                return script, ""
+        note = "the script's own comparison does not show the failure"
+        return write_script(seen, session, drawings, f"{origin}. Note: {note}"), note
+
     if not (case.replay and request.use_device):
         if uses_real:
             with suppress(Unwritable):
-                return write_script(_as_judged(search, trial), session, drawings, origin), ""
+                return tried(_as_judged(search, trial), origin)
         origin = "drawn from the dump's own values" if uses_real else origin
         return untried("" if case.replay else f", and not tried on a device. If they pass, {_ADVICE}"), ""
 
@@ -138,8 +146,4 @@ def _script(search: Search) -> tuple[str, str]:
     origin += ", then shrunk" if largest(shrunk) < largest(trial) else ""
     simpler = drawn(shrunk)
     seen = search.failing(simpler) or seen if drawings else seen
-    for per_element in (False, True):
-        if shows_failure(script := write_script(seen, session, drawings, origin, per_element), session):
-            return script, ""
-    note = "the script's own comparison does not show the failure"
-    return write_script(seen, session, drawings, f"{origin}. Note: {note}"), note
+    return tried(seen, origin)

@@ -1,6 +1,7 @@
 """Puts one call into a script, and runs that script's functions to see that it does what it should."""
 
 import re
+import sys
 from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
@@ -54,7 +55,7 @@ def write_script(seen: Sighting, session: Session, drawings: Drawings, origin: s
 def _about(request: Request, environment: Environment | None) -> dict[str, str]:
     """The finding's message is left out: it quotes real values, and an exception may quote paths."""
     score = worst_score(request.verdict)
-    how = (score and score.cause.partition(":")[0]) or symptom(request.verdict)
+    how = score.cause.partition(":")[0] if score else symptom(request.verdict)
     finding = f"{request.verdict.status.value} in the {request.direction} pass" + (f" ({how})" if how else "")
     if environment is None:
         return {"Finding": finding, "Seen on": "the device that made the dump, in the outputs that it recorded"}
@@ -100,13 +101,16 @@ def _agree(left: Any, right: Any) -> bool:
 
 def _functions(script: str) -> dict[str, Any]:
     functions: dict[str, Any] = {"__name__": "repro"}
+    script = script.replace("\nimport mindspore\n", "\n", "mindspore" not in sys.modules)  # no device: no need
     exec(script, functions)  # our own text, in which the dump's is only ever a literal
     return functions
 
 
 def shows_failure(script: str, session: Session) -> bool:
-    assert session.device is not None
-    functions, device = _functions(script), session.device.environment.device
+    functions = _functions(script)
+    if session.device is None or not session.task.case.replay:
+        return bool(functions["complaints"](*functions["recorded"](), functions["inputs"]()))
+    device = session.device.environment.device
     allowance = 0 if device == "cpu" else FIRST_CALL_ALLOWANCE
     session.announce(("", "forward"), (session.task.options.timeout or DEFAULT_TIMEOUT) + allowance)
     try:

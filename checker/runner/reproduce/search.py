@@ -132,7 +132,7 @@ class Search:
         found, tries, hopeless = None, 0, set[tuple[tuple[int, int], ...]]()
         if self.probe == "shapes" and (seen := self.failing(trial)):  # from here on, that is the call
             found, trial, self.probe = (seen.trial, seen), seen.trial, ""
-        while largest(trial) > SMALL and not trial.is_random:
+        while _is_large(trial):
             for sizes in _smaller_sizes(trial):
                 if (key := tuple(sizes.items())) in hopeless or tries >= MOST_TRIES:
                     continue
@@ -145,9 +145,13 @@ class Search:
                 break
         if not found and (seen := self.failing(trial, exactly=False)):
             found = trial, seen
-        if found and largest(trial) > SMALL and (few := _worst_elements(*found)) and (seen := self.failing(few)):
+        if found and _is_large(trial) and (few := _worst_elements(*found)) and (seen := self.failing(few)):
             found = few, seen
         return found
+
+
+def _is_large(trial: Trial) -> bool:
+    return largest(trial) > SMALL and not trial.is_random  # a distribution shows only in many elements
 
 
 def _is_measured(verdict: Verdict) -> bool:
@@ -202,7 +206,10 @@ def with_values(trial: Trial, tensors: list[torch.Tensor], slots: Gradients, lay
 def _worst_elements(trial: Trial, seen: Sighting) -> Trial | None:
     """Of an elementwise call that fails at a few values, just those."""
     first = seen.bench.first
-    pairs = [*zip(seen.outputs, first.outputs, strict=False), *zip(seen.gradients, first.gradients, strict=False)]
+    pairs: list[Any] = [
+        *zip(seen.outputs, first.outputs, strict=False),
+        *zip(seen.gradients, first.gradients, strict=False),
+    ]
     pairs = [(a, b) for a, b in pairs if is_inexact(a) and is_inexact(b) and a.shape == b.shape]
     tensors, shape = tensors_of(seen.trial.arguments), pairs[0][0].shape if pairs else ()
     if seen.api.kind is not Kind.POINTWISE or not shape or any(t.dim() and t.shape != shape for t in tensors):
