@@ -153,6 +153,7 @@ def step():
     (edge,) = (edge for edge in drawing.graph.edges if edge.name == "0.weight")
     assert (edge.value.shape, edge.value.device) == ((3, 4), "cpu")
     assert abs(edge.gradient.norm / float(model[0].weight.grad.norm()) - 1) < 1e-5
+    assert "Draw before backward()" in draw_graph(loss, sys.argv[1]).graph.notes[0]
     x = paddle.to_tensor([0.0, 1.0], stop_gradient=False)
     assert draw_graph(paddle.sqrt(x * 2).sum(), sys.argv[1]).graph.first.function == "SqrtGradNode"
 

@@ -133,6 +133,7 @@ class _Paddle(Autograd):
             hear(*([t for t in flat(side) if t._is_initialized()] for side in (made, received)))
             if any(isinstance(slot, (list, tuple)) for slot in made):
                 self._unhookable.add(function.name())
+                return [None] * len(made)  # the pass stops here, and is run again without this hook
             return made
 
         if not self.following(function) or function.name() in self._unhookable:
@@ -144,13 +145,19 @@ class _Paddle(Autograd):
         return received[0] if len(received) == 1 else None
 
     def run_backward(self, output: Any, leaves: list[Any]) -> Sequence[Any]:
+        paddle = sys.modules["paddle"]
         while True:
             known = len(self._unhookable)
             try:
-                return sys.modules["paddle"].grad([output], leaves, retain_graph=True, allow_unused=True)
-            except TypeError:
-                if len(self._unhookable) == known:
-                    raise
+                gradients = paddle.grad([output], leaves, retain_graph=True, allow_unused=True)
+            except Exception:
+                # A failed pass keeps our hooks until the next one, which would abort the process by freeing them.
+                with paddle.set_grad_enabled(True):
+                    spare = paddle.to_tensor(0.0, stop_gradient=False)
+                    paddle.grad([spare * 1], [spare])
+                raise
+            if len(self._unhookable) == known:
+                return gradients
             for name, handle in self._hooks:
                 if name in self._unhookable:
                     handle.remove()

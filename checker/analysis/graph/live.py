@@ -54,7 +54,7 @@ def graph_of_tensor(autograd: Autograd, output: Any, model: Any, gradients: bool
             results = autograd.run_backward(output, list(leaves.values())) if gradients else ()
             for key, gradient in zip(leaves, results, strict=False):
                 hear(key, [], [gradient])
-        except (RuntimeError, OSError, ValueError) as error:
+        except Exception as error:  # Paddle raises many types
             graph.notes.append(f"No gradients are shown. Draw before backward(), or retain the graph ({error!s:.80}).")
 
     start = Node("output")
