@@ -124,7 +124,9 @@ class Operator:
         # A compressed bias is defined up to a constant per row, which moves M.
         if call.alibi_rows is None:
             if named.get("M") is not None and named.get("L") is not None:
-                judged["M"] = named["M"] + named["L"].log()
+                judged["M"] = both = named["M"] + named["L"].log()
+                if is_packed(call.layout):  # "head first" is all that the vendors say of the order
+                    judged["M"] = None if undefined.any() else both.flatten().sort().values.view_as(both)
             if _wants_logsumexp(arguments):
                 judged["S"] = named.get("S")
         for letter, x in judged.items():

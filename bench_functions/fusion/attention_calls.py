@@ -170,7 +170,7 @@ def torch_call(
     high = 0 if is_causal else UNLIMITED
     segments = [Segment(index, range(query.shape[2]), range(key.shape[2]), high=high) for index in range(len(query))]
     scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale
-    call = Attention(query, key, value, segments, scale, keep_prob=1 - dropout_p)
+    call = Attention(query, key, value if dropout_p < 1 else value * 0, segments, scale, keep_prob=1 - dropout_p)
     call.output_shape = (*leading, query.shape[2], value.shape[3])
     if attn_mask is not None:
         mask = batched(four_axes(attn_mask)) if len(batch) > 1 else four_axes(attn_mask)

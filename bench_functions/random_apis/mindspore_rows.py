@@ -188,6 +188,9 @@ MINDSPORE: Table = {
     **{f"Mint.{name}": row for name, row in FACTORIES.items()},
     **{f"Tensor.{name}": FILLS[name] for name in ("normal_", "uniform_", "random_", "exponential_", "bernoulli_")},
     **{f"MintFunctional.{name}": PYTORCH[f"Functional.{name}"] for name in ("dropout", "dropout2d")},
+    # Where older versions had them.
+    "Mint.dropout": PYTORCH["Functional.dropout"],
+    "MintFunctional.normal": FACTORIES["normal"],
     "Tensor.bernoulli": FACTORIES["bernoulli"],
     "Tensor.uniform": replace(
         FILLS["uniform_"], reference=lambda x, *args, **kwargs: FILLS["uniform_"].reference(x.clone(), *args, **kwargs)

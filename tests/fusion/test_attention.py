@@ -110,15 +110,17 @@ def test_packed_sequences_attend_to_themselves(mode, highs):
     q, k, v = (torch.cat([x[0].transpose(0, 1) for x in side]) for side in zip(*parts, strict=True))
     q_ends, k_ends = (list(accumulate(side)) for side in zip(*sizes, strict=True))
     options = {"actual_seq_qlen": q_ends, "actual_seq_kvlen": k_ends, "sparse_mode": mode, "next_tockens": -1}
-    output, peaks, *_ = FUSION.reference(q, k, v, 4, "TND", atten_mask=TOKEN, **options)
+    output, peaks, *others = FUSION.reference(q, k, v, 4, "TND", atten_mask=TOKEN, **options)
     keeps = [table(*size, lambda i, j, high=high: j - i <= high) for size, high in zip(sizes, highs, strict=True)]
     filled = [(parts[0], keeps[0]), (parts[2], keeps[2])]
     expected = torch.cat([dense(*part, keep=keep)[0].transpose(0, 1) for part, keep in filled])
     assert_same(output, expected, (*parts[0], *parts[2]))
     maxima = [scores_of(*part[:2], keep=keep)[0].amax(-1) for part, keep in filled]
     assert_same(peaks[..., 0].flatten(), torch.cat([x.flatten() for x in maxima]))
-    token_first = FUSION.reference(q, k, v, 4, "TND", atten_mask=TOKEN, softmax_layout="TND", **options)[1]
-    assert_same(token_first[..., 0], torch.cat(maxima, 1).T)
+    token_first = FUSION.reference(q, k, v, 4, "TND", atten_mask=TOKEN, softmax_layout="TND", **options)
+    assert_same(token_first[1][..., 0], torch.cat(maxima, 1).T)
+    arguments = Arguments([q, k, v, 4, "TND"], {"atten_mask": TOKEN, **options})
+    assert_same(*(FUSION.canonical(arguments, list(x)) for x in (token_first, (output, peaks, *others))))
 
 
 def test_both_readings_of_the_bias():
@@ -208,6 +210,7 @@ def test_synthetic_masks_leave_every_query_a_key():
         ([(2, 4, 7, 8), (2, 2, 9, 8), (2, 2, 9, 3)], None, {"is_causal": True, "enable_gqa": True}),
         ([(2, 4, 7, 8), (2, 2, 9, 8), (2, 1, 9, 8)], None, {"enable_gqa": True, "scale": 0.1}),
         ([(7, 8), (9, 8), (9, 8)], (7, 9), {}),
+        ([(7, 8), (9, 8), (9, 8)], None, {"dropout_p": 1.0}),
         ([(3, 7, 8), (1, 9, 8), (3, 9, 8)], (3, 1, 9), {}),
         ([(2, 1, 7, 8), (1, 3, 9, 8), (3, 9, 8)], (2, 1, 7, 9), {}),
         ([(2, 3, 2, 7, 8), (2, 3, 2, 9, 8), (2, 3, 2, 9, 8)], (3, 1, 7, 9), {}),
