@@ -46,6 +46,11 @@ def test_a_norm_outlives_the_range_of_its_squares(value):
     assert named("pytorch").summarise(torch.full((4,), value)).norm == pytest.approx(2 * value, abs=0, rel=1e-6)
 
 
+def test_autocast_does_not_round_the_statistics():
+    with torch.autocast("cpu"):
+        assert named("pytorch").summarise(torch.full((300, 300), 1.001)).norm == pytest.approx(300.3, rel=1e-4)
+
+
 def test_tensors_without_values_have_no_statistics():
     freed = torch.ones(3)
     freed.untyped_storage().resize_(0)

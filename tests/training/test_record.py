@@ -126,7 +126,9 @@ class WrongTanh(torch.utils._python_dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, function, kinds, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        return torch.ops.aten.mul(result, 1.1) if function.__name__.startswith(("tanh.", "sigmoid_backward")) else result
+        return (
+            torch.ops.aten.mul(result, 1.1) if function.__name__.startswith(("tanh.", "sigmoid_backward")) else result
+        )
 
 
 def test_check_keeps_only_failures_and_bounds_what_it_holds(tmp_path, monkeypatch, capsys):
@@ -184,6 +186,9 @@ with checker.record(sys.argv[1], model):
     work = dist.all_reduce(torch.full((2,), rank + 1.0), op=dist.ReduceOp.MAX, group=dist.group.WORLD, async_op=True)
     work.wait()
     dist.all_gather([torch.empty(1), torch.empty(1)], torch.full((1,), rank + 1.0))
+    message = torch.full((1,), rank + 1.0)
+    dist.batch_isend_irecv([dist.P2POp((dist.isend, dist.irecv)[rank], message, 1 - rank)])[0].wait()
+assert message.item() == 1
 assert model.module.weight.grad.tolist() == [[1.5, 1.5]]
 dist.destroy_process_group()
 """

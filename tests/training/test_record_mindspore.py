@@ -1,3 +1,7 @@
+import os
+import subprocess
+from pathlib import Path
+
 import mindspore as ms
 import numpy as np
 import pytest
@@ -9,6 +13,7 @@ from checker.dump.files import tensor_path
 from checker.dump.model import DType
 from checker.dump.reader import read_dump
 from checker.dump.sites import read_parents, read_sites
+from checker.training.recorder.mindspore import MindSporeInstrument
 
 ms.runtime.launch_blocking()
 
@@ -77,6 +82,50 @@ def test_each_call_gets_its_own_gradients(tmp_path):
     np.testing.assert_array_equal(gradients("Tensor.__mul__.0"), [x.asnumpy()] * 2)
     assert [gradient.sum() for gradient in gradients("Mint.cat.0")] == [6, 0]
     assert calls["Tensor.__getitem__.0"].args[1] == slice(None, 2)
+
+
+def test_without_access_to_the_graph_the_incoming_gradients_are_recorded(tmp_path, monkeypatch):
+    monkeypatch.setattr(MindSporeInstrument, "has_graph", False)  # as in MindSpore 2.7
+    _, calls = recorded(tmp_path, lambda: ms.grad(lambda x: (x.exp() * 3).sum())(random(2)))
+    call = calls["Tensor.exp.0"]
+    assert (call.grad_outputs[0].max, call.grad_inputs, call.leaf_gradients) == (3, None, None)
+
+
+def test_recomputation_and_custom_gradients(tmp_path):
+    class Tripled(nn.Cell):
+        def construct(self, x):
+            return x.sin()
+
+        def bprop(self, x, output, gradient):
+            return (gradient * 3,)
+
+    model = nn.SequentialCell(nn.Dense(3, 3, random(3, 3), "ones"), nn.Tanh(), Tripled())
+    model[1].recompute()
+    step, found = ms.grad(lambda x: model(x).sum()), []
+    _, calls = recorded(tmp_path, lambda: found.append(step(random(2, 3))), model)
+    assert found[0].asnumpy().tobytes() == step(random(2, 3)).asnumpy().tobytes()
+    assert calls["Primitive.tanh.Tanh.1"].grad_outputs[0].max == 3
+
+
+ADAPTER = """
+import sys, mindspore as ms, mindtorch, torch, checker
+from torch import nn
+model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.ReLU())
+x = torch.randn(5, 4)
+step = ms.value_and_grad(lambda: torch.sum(model(x) * 2), None, tuple(model.parameters()))
+with checker.record(sys.argv[1], model, task="tensor"):
+    found = step()
+assert all((a.asnumpy() == b.asnumpy()).all() for a, b in zip(found[1], step()[1]))
+"""
+
+
+@pytest.mark.skipif("ADAPTER_PYTHON" not in os.environ, reason="ADAPTER_PYTHON does not name a Python with MSAdapter")
+def test_msadapter(tmp_path):
+    subprocess.run([os.environ["ADAPTER_PYTHON"], "-c", ADAPTER, tmp_path], cwd=Path(__file__).parents[2], check=True)
+    run = checker.check(tmp_path / "step0", tmp_path / "results")
+    assert run.framework == "mindtorch"
+    apis = ("Functional.linear", "Functional.layer_norm", "Functional.relu", "Tensor.__mul__", "Torch.sum")
+    assert [(row.api, row.result.forward.status.value) for row in run.rows] == [(api, "pass") for api in apis]
 
 
 def test_arguments(tmp_path):

@@ -237,6 +237,7 @@ def test_modules(tmp_path):
     assert torch.equal(
         values(dump, calls["Module.0.Linear.parameters_grad.0"].parameters)["weight"][0], model[0].weight.grad
     )
+    assert calls["Torch.tanh.0"].args[0].data_name == "Torch.tanh.0.forward.input.0.pt"
     parents = read_parents(dump)
     assert (parents["Torch.tanh.0"], parents["Module.1.0.Tanh.0"]) == ("Module.1.0.Tanh.0", "Module.1.Sequential.0")
     assert not recorded(tmp_path, lambda: model(x), model, level="L0").calls

@@ -14,6 +14,7 @@ from checker.training.statistics import OnDevice, Pending, Statistics, of_array
 
 _ONES = np.ones(1 << 15, np.float32)
 _MEMORY = ctypes.c_char * (1 << 48)  # one type for all sizes, since ctypes keeps each type for ever
+_PIECE = 1 << 18  # elements for each thread
 _NATIVE_FLOATS = (torch.float32, torch.float64)
 _NATIVE_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
@@ -70,19 +71,25 @@ class PyTorch(Framework):
         return self._on_host(flat, zeros_below) if flat.is_cpu else self._on_device(flat, zeros_below)
 
     def _on_host(self, flat: torch.Tensor, zeros_below: float | None) -> Statistics:
-        extremes = torch.aminmax(flat)
-        low, high = extremes[0].item(), extremes[1].item()
         if not flat.is_floating_point():
-            return Statistics(flat.numel(), low, high)
-        squares = torch.dot(flat, flat).item()
+            extremes = torch.aminmax(flat)
+            return Statistics(flat.numel(), extremes[0].item(), extremes[1].item())
+        count, low, high, total, squares, zeros = flat.numel(), math.inf, -math.inf, 0.0, 0.0, 0
+        # Pieces stay in the cache, and a float32 sum of squares over a whole embedding is off by 0.1%.
+        size = _PIECE * min(torch.get_num_threads(), 16)
+        for piece in flat.split(size) if count > size else (flat,):
+            extremes = torch.aminmax(piece)
+            low, high = min(low, extremes[0].item()), max(high, extremes[1].item())
+            total += piece.sum().item()
+            squares += torch.dot(piece, piece).item()
+            if zeros_below is not None:
+                zeros += int(piece.abs().le_(zeros_below).sum())
         # Rare, so it may be slow: NaN or infinity, or squares that leave the range of float32.
-        if not 1e-25 < squares < math.inf and not low == high == 0:
+        if not 1e-25 < squares < math.inf and not low == high == squares == 0:
             return of_array(self.to_numpy(flat), zeros_below)
-        found = Statistics(flat.numel(), low, high, flat.sum().item() / flat.numel(), math.sqrt(squares))
-        if zeros_below is not None:
-            # In pieces that stay in the cache, which is four times as fast.
-            found.zeros = sum(int(piece.abs().le_(zeros_below).sum()) for piece in flat.split(1 << 17))
-        return found
+        return Statistics(
+            count, low, high, total / count, math.sqrt(squares), 0, None if zeros_below is None else zeros
+        )
 
     def _on_device(self, flat: torch.Tensor, zeros_below: float | None) -> OnDevice:
         if not flat.is_floating_point():

@@ -1,7 +1,7 @@
 """`check=True`: judges calls while the step runs, and keeps only those that fail.
 
-A call's tensors wait in host memory until its gradients have come. Finished calls are written as a small dump, which the
-runner's workers judge like any other, and which is then deleted.
+A call's tensors wait in host memory until its gradients have come. Finished calls are written as a small dump, which
+the runner's workers judge like any other, and which is then deleted.
 """
 
 import math
@@ -31,8 +31,7 @@ from checker.reports.files import write_reports
 from checker.reports.folder import results_folder
 from checker.reports.terminal import format_summary
 from checker.runner.case import Task
-from checker.runner.check import rows_of
-from checker.runner.check import run_tasks
+from checker.runner.check import rows_of, run_tasks
 from checker.runner.plan import plan_cases
 from checker.runner.pool import WorkerPool
 from checker.runner.reproduce import write_repros
@@ -130,7 +129,7 @@ class _Held:
 
 class CheckingKeeper(ChoosyKeeper):
     def __init__(self, checks: Checks, *args: Any) -> None:
-        super().__init__(*args, tensors=True)
+        super().__init__(*args)
         self._checks = checks
         self._held: dict[str, _Held] = {}  # by the forward record's name, oldest first
         self._held_bytes = 0

@@ -22,9 +22,9 @@ _MAX_DEPTH = 12  # a module's argument may be any object, even one that holds it
 class TensorEntry(dict):
     """A tensor as the dump will show it, with what is not yet in the dump."""
 
-    __slots__ = ("pending", "slot", "copy_of_values")
+    __slots__ = ("copy_of_values", "pending", "slot")
     pending: Pending | None
-    slot: str | None  # what its file is named after; None: it has no file of its own
+    slot: str  # what its file is named after
     copy_of_values: Any
 
     def finish(self, found: Statistics) -> None:
@@ -50,13 +50,16 @@ class Record:
 class _Known:
     reference: Callable[[], Any]
     number: int = 0
-    version: Any = None  # of the tensor that the next two describe
+    version: Any = None  # of the tensor that the next three describe
     description: Any = None
     pending: Pending | None = None
+    entry: TensorEntry | None = None
 
 
 class Encoder:
-    def __init__(self, instrument: Instrument, take: Callable[[TensorEntry, Any], None] | None) -> None:
+    def __init__(
+        self, instrument: Instrument, take: Callable[[TensorEntry, Any, TensorEntry | None], None] | None
+    ) -> None:
         """`take` is given each tensor, to save or copy its values."""
         self._instrument = instrument
         self._tensor_type = instrument.framework.tensor_type
@@ -93,20 +96,18 @@ class Encoder:
         """`new` is None for a gradient, which gets no number."""
         if isinstance(tensor, np.ndarray):
             entry = TensorEntry(type="numpy.ndarray", dtype=tensor.dtype.name, shape=tensor.shape)
-            entry.pending, description = of_array(tensor), {}
+            entry.pending, twin = of_array(tensor), None
         else:
-            entry, description = self._entry(tensor := self._instrument.unwrap(tensor), record, new)
-        entry.slot, entry.copy_of_values = None, None
+            entry, twin = self._entry(tensor := self._instrument.unwrap(tensor), record, new)
+        entry.copy_of_values = None
         record.tensors.append(entry)
-        if self._take and "data_name" not in entry:
+        if self._take:
             entry.slot = f"{record.name}.{slot}"
-            self._take(entry, tensor)
-            if "data_name" in entry:  # one file serves for as long as the tensor is unchanged
-                description["data_name"] = entry["data_name"]
+            self._take(entry, tensor, twin)
         return entry
 
-    def _entry(self, tensor: Any, record: Record, new: bool | None) -> tuple[TensorEntry, dict[str, Any]]:
-        """A tensor is met several times: one call's output is the next one's input, and a module's too."""
+    def _entry(self, tensor: Any, record: Record, new: bool | None) -> tuple[TensorEntry, TensorEntry | None]:
+        """Also gives an earlier entry of the same values: one call's output is the next one's input, and a module's."""
         instrument = self._instrument
         known = self._known.get(id(tensor))
         if known is None or known.reference() is not tensor:
@@ -114,6 +115,7 @@ class Encoder:
         version = instrument.settled_version(tensor, is_gradient=new is None)
         if version is None or known.version != (self._writes, version):
             known.version, known.description = (self._writes, version), instrument.describe(tensor)
+            known.entry = None
             if record.source and instrument.same_elements(tensor, record.source[0]):
                 known.pending = record.source[1]
             else:
@@ -122,7 +124,8 @@ class Encoder:
         entry.pending = known.pending
         if new is not None:
             entry["tensor_id"] = known.number = next(self._numbers) if new or not known.number else known.number
-        return entry, known.description
+        twin, known.entry = known.entry, entry
+        return entry, twin
 
 
 def with_tensors(encoded: Any, replacements: Iterator[Any]) -> Any:

@@ -40,21 +40,21 @@ class Wiring:
 def find_wiring(
     instrument: Instrument, inputs: Sequence[Edge | None], outputs: Sequence[Edge | None], oldest: int, is_module: bool
 ) -> Wiring:
-    """Walks from the outputs' edges back to the inputs'. Nodes with a sequence number up to `oldest` are not the call's."""
+    """Walks from the outputs' edges back to the inputs'. Nodes numbered up to `oldest` are not the call's."""
     key_of = instrument.node_key
     leaves_at: dict[tuple[Hashable, int], list[int]] = defaultdict(list)
     for leaf, edge in enumerate(inputs):
         if edge:
-            leaves_at[key_of(edge.node), edge.index].append(leaf)
+            leaves_at[key_of(edge.node), edge.slot].append(leaf)
 
     found: dict[Hashable, tuple[Any, Flows]] = {}
     exits, closed = set(), True
     for leaf, edge in enumerate(outputs):
-        if edge and (place := (key_of(edge.node), edge.index)) not in leaves_at and place not in exits:
+        if edge and (place := (key_of(edge.node), edge.slot)) not in leaves_at and place not in exits:
             exits.add(place)
             if edge.node.next_functions:
                 flows = found.setdefault(place[0], (edge.node, Flows()))[1]
-                flows.incoming.append(Flow(edge.index, leaf, edge.convert))
+                flows.incoming.append(Flow(edge.slot, leaf, edge.convert))
 
     queue = list(found.values())
     for node, flows in queue:
@@ -64,8 +64,8 @@ def find_wiring(
                 continue
             key, cast = key_of(following), None
             if (key, index) not in leaves_at and (cast := instrument.shared_cast(following)):
-                cast = cast if (key_of(cast.node), cast.index) in leaves_at else None
-            if leaves := leaves_at.get((key_of(cast.node), cast.index) if cast else (key, index)):
+                cast = cast if (key_of(cast.node), cast.slot) in leaves_at else None
+            if leaves := leaves_at.get((key_of(cast.node), cast.slot) if cast else (key, index)):
                 if len(leaves) > 1 and not is_module:
                     leaves = _by_position(key_of, inputs, edges, position) if len(queue) == 1 else []
                 for leaf in leaves:
@@ -84,7 +84,7 @@ def _by_position(key_of: Callable, inputs: Sequence[Edge | None], edges: Sequenc
     """A tensor that is passed twice has one edge. Its uses can be told apart if a lone node lists all in order."""
     leaves = [leaf for leaf, edge in enumerate(inputs) if edge]
     positions = [place for place, (node, _) in enumerate(edges) if node is not None]
-    given = [(key_of(edge.node), edge.index) for edge in inputs if edge]
+    given = [(key_of(edge.node), edge.slot) for edge in inputs if edge]
     if given != [(key_of(node), index) for node, index in edges if node is not None]:
         return []
     return [leaves[positions.index(position)]]

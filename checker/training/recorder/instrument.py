@@ -42,7 +42,7 @@ class Edge(NamedTuple):
     """Where in the autograd graph a tensor's gradient flows: one input of one node."""
 
     node: Any
-    index: int
+    slot: int
     # Takes the tensor's own gradient from the edge's, where those differ in shape or dtype.
     convert: Callable[[Any], Any] | None = None
 

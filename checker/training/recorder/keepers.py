@@ -1,6 +1,8 @@
 """Decides which records reach the dump, and writes them."""
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +23,11 @@ class Keeper:
     """Keeps every record of one step. The dump's folder is made when the first call has been seen."""
 
     def __init__(
-        self, instrument: Instrument, open_dump: Callable[[], DumpWriter], selects: Callable[[str], bool], tensors: bool
+        self,
+        instrument: Instrument,
+        open_dump: Callable[[], DumpWriter],
+        selects: Callable[[str], bool],
+        tensors: bool = True,
     ) -> None:
         self.instrument = instrument
         self.wants = selects
@@ -35,20 +41,29 @@ class Keeper:
     def writer(self) -> DumpWriter:
         return self._open_dump()
 
-    def take(self, entry: TensorEntry, tensor: Any) -> None:
-        if isinstance(tensor, np.ndarray):
-            if tensor.dtype.kind in "biufc":
-                self._take(entry, tensor)
-        elif self.instrument.has_values(tensor):
+    def take(self, entry: TensorEntry, tensor: Any, twin: TensorEntry | None) -> None:
+        """`twin` is an earlier entry of the same values."""
+        if twin and self._share(entry, twin):
+            return
+        if tensor.dtype.kind in "biufc" if isinstance(tensor, np.ndarray) else self.instrument.has_values(tensor):
             self._take(entry, tensor)
 
     def _take(self, entry: TensorEntry, tensor: Any) -> None:
         _save(self.instrument, entry, tensor, self.writer)
 
+    def _share(self, entry: TensorEntry, twin: TensorEntry) -> bool:
+        """As a hard link, since msprobe takes a tensor's name from its file's."""
+        folder, name = self.writer.tensor_folder, file_name(entry.slot, self.instrument.suffix)
+        with suppress(KeyError, OSError):  # not every file system has links
+            os.link(f"{folder}/{twin['data_name']}", f"{folder}/{name}")
+            entry["data_name"] = name
+        return "data_name" in entry
+
     def discard(self, record: Record) -> None:
         for entry in record.tensors:
-            if entry.slot and "data_name" in entry:
-                (self.writer.tensor_folder / entry["data_name"]).unlink()
+            entry.copy_of_values = None
+            if name := entry.pop("data_name", None):
+                (self.writer.tensor_folder / name).unlink()
 
     def add_parent(self, name: str, parent: str | None) -> None:
         self._parents[name] = parent
@@ -85,6 +100,10 @@ class ChoosyKeeper(Keeper):
         is_array = isinstance(tensor, np.ndarray)
         entry.copy_of_values = tensor.copy() if is_array else self.instrument.copy(tensor, self.to_host)
 
+    def _share(self, entry: TensorEntry, twin: TensorEntry) -> bool:
+        entry.copy_of_values = twin.copy_of_values
+        return twin.copy_of_values is not None
+
 
 def finish_statistics(instrument: Instrument, records: list[Record]) -> None:
     entries = [entry for record in records for entry in record.tensors if entry.pending is not None]
@@ -95,7 +114,7 @@ def finish_statistics(instrument: Instrument, records: list[Record]) -> None:
 
 
 def _save(instrument: Instrument, entry: TensorEntry, values: Any, writer: DumpWriter) -> None:
-    name = file_name(str(entry.slot), instrument.suffix)
+    name = file_name(entry.slot, instrument.suffix)
     path = f"{writer.tensor_folder}/{name}"
     try:
         instrument.save(values, path)

@@ -100,7 +100,7 @@ class MindSporeInstrument(Instrument):
             public = name in _METHODS or (name[0] != "_" and name not in NOT_COMPUTING)
             if public and isinstance(method, (types.FunctionType, types.MethodDescriptorType)):
                 patches.set(ms.Tensor, name, tracer.wrap(f"Tensor.{name}", method))
-        # `from mindspore.mint import add` and `self.activation = ops.relu` took the functions before they were replaced.
+        # `from mindspore.mint import add` and `self.activation = ops.relu` still hold the original functions.
         for holder in (*self._importers(), *tracer.modules):
             for name, value in list(vars(holder).items()):
                 if id(value) in wrappers:

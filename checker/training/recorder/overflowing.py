@@ -25,7 +25,7 @@ class OverflowKeeper(ChoosyKeeper):
     to_host = False  # most copies are dropped at once
 
     def __init__(self, quota: Quota, *args: Any) -> None:
-        super().__init__(*args, tensors=True)
+        super().__init__(*args)
         self._quota = quota
         self._search = Search()
         self._kept: set[str] = set()

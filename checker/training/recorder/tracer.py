@@ -15,7 +15,7 @@ from checker.training.recorder.keepers import Keeper
 from checker.training.recorder.taps import Tap
 from checker.training.sites import call_stack
 
-_WRITING_OPERATORS = frozenset({"__setitem__", *OPERATORS[2:-10:3]})
+_WRITING_OPERATORS = {"__setitem__", *(name for name in OPERATORS if name.startswith("__i"))} - {"__invert__"}
 _PREDICATES = ("equal", "allclose", "is_nonzero", "__bool__")
 
 
@@ -40,7 +40,7 @@ class Tracer:
         self._modules = _Modules()
         self._counts: Counter[str] = Counter()
         self._handles: list[Handle] = []
-        self._awaited: dict[int, tuple[Any, Callable[[], None]]] = {}
+        self._awaited: dict[int, tuple[Any, Record, Callable[[], None]]] = {}
         self._passes = 0
         self._owner = threading.current_thread()
 
@@ -94,7 +94,6 @@ class Tracer:
             self._keep(record, f"{record.name.removesuffix('forward')}backward", inputs, before, outputs)
         else:
             self.keeper.discard(record)
-            self.encoder.forget_statistics()
         return result
 
     def call_module(self, function: Callable, module: Any, args: tuple, kwargs: dict) -> Any:
@@ -138,7 +137,7 @@ class Tracer:
             result = self._run(record, function, args, kwargs)
             work = result[-1] if isinstance(result, list) and result else result
             if hasattr(work, "wait"):
-                self._awaited[id(work)] = (work, finish)
+                self._awaited[id(work)] = (work, record, finish)
             else:
                 finish()
         return result
@@ -148,7 +147,7 @@ class Tracer:
             result = wait(work, *args, **kwargs)
             if awaited := self._awaited.pop(id(work), None):
                 with self.instrument.framework.quietly(gradients=True):
-                    awaited[1]()
+                    awaited[2]()
             return result
 
         return recorded
@@ -169,8 +168,8 @@ class Tracer:
         try:
             self._close_taps()
             with self.instrument.framework.quietly():
-                for _, finish in self._awaited.values():
-                    finish()
+                for _, record, _ in self._awaited.values():  # its buffers may have been used again since
+                    self.keeper.add_forward(record, None)
         finally:
             self.active = False
             for handle in self._handles:
@@ -203,7 +202,9 @@ class Tracer:
             return function(*args, **kwargs)
         except BaseException as error:
             # Activation checkpointing ends a recomputation with an exception.
-            if type(error).__name__ != "_StopRecomputationError":
+            if type(error).__name__ == "_StopRecomputationError":
+                self.keeper.discard(record)
+            else:
                 with self.lock, self.instrument.framework.quietly():
                     self.keeper.add_forward(record, None)
             raise
