@@ -151,6 +151,7 @@ _FUNCTIONS: dict[str, Callable[..., Counterpart]] = {
         "Mint.nansum", input, dim, keepdim, dtype=dtype
     ),
     "norm": _norm,
+    "polygamma": lambda n, input: call_of("Functional.polygamma", torch.tensor(n), input),
     "qr": lambda input, some=True, mode=None: call_of(
         "Mint.linalg.qr", input, mode or {True: "reduced", False: "complete"}.get(some, some)
     ),

@@ -22,7 +22,7 @@ _SIGNATURES = {
     "LU_pivots unpack_data unpack_pivots": "lu_unpack",
     "input2:tau input3:other left transpose": "ormqr",
     "input2": "householder_product orgqr",
-    "rtol hermitian atol": "pinv",
+    "rtol": "pinv",
     "n": "matrix_power",
     "p": "cond mvlgamma pdist",
     "p training": "dropout1d dropout3d",
@@ -30,7 +30,6 @@ _SIGNATURES = {
     "eps": "logit",
     "alpha": "celu",
     "values": "heaviside",
-    "input": "polygamma",
     "groups": "channel_shuffle",
     "downscale_factor": "pixel_unshuffle",
     "offset": "diagflat",
@@ -69,6 +68,7 @@ _SIGNATURES = {
     "positive negative margin p eps swap reduction": "triplet_margin_loss",
 }
 _RENAMED = {"bilinear": "bidense", "householder_product": "orgqr", "i0e": "bessel_i0e", "trapezoid": "trapz"}
+_INTEGERS = {"logspace": ["base"], "multi_margin_loss": ["margin"]}  # torch takes a float there
 PARAMETERS = {name: signature.split() for signature, names in _SIGNATURES.items() for name in names.split()}
 
 
@@ -78,5 +78,8 @@ def in_ops(name: str, call: Arguments) -> tuple[str, Arguments] | None:
     named = {key: value for key, value in named.items() if value is not None}
     if not call.args or len(call.args) > len(theirs) + 1 or not named.keys() <= theirs.keys():
         return None
+    if name.endswith(("fft2", "fftn", "shift")) and isinstance(named.get("dim"), int):
+        named["dim"] = (named["dim"],)
+    named |= {key: int(named[key]) for key in _INTEGERS.get(name, ()) if named.get(key, 0.5) % 1 == 0}
     renamed = {theirs[key]: value for key, value in named.items()}
     return f"Functional.{_RENAMED.get(name, name)}", Arguments(call.args[:1], renamed)

@@ -75,7 +75,8 @@ def _listed_repeats(arguments: Arguments) -> None:
 
 
 def _arange(start: float = 0, end: float | None = None, step: float = 1, *, dtype: Any = None) -> torch.Tensor:
-    return torch.arange(*((0, start) if end is None else (start, end)), step, dtype=dtype)
+    start, end = (0, start) if end is None else (start, end)
+    return torch.arange(start, end, step, dtype=dtype)
 
 
 def _prod(input: torch.Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> torch.Tensor:

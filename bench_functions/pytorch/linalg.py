@@ -6,10 +6,11 @@ import torch
 
 from bench_functions import canonical
 from bench_functions.api import Api, Arguments, Kind, Table
-from bench_functions.arguments import INPUT, Arg
+from bench_functions.arguments import INPUT, Arg, widened
 from bench_functions.constraints import (
     all_of,
     dominant_diagonal,
+    mapped,
     pivots,
     positive_definite,
     well_conditioned,
@@ -29,6 +30,11 @@ def _uses_singular_values(arguments: Arguments) -> bool:
     return arguments.get(1, "ord") in ("nuc", 2, -2)
 
 
+def _with_positive_determinant(matrix: torch.Tensor) -> torch.Tensor:
+    sign = torch.linalg.slogdet(widened(matrix)).sign.conj()
+    return torch.cat([matrix[..., :1, :] * sign[..., None, None], matrix[..., 1:, :]], -2)
+
+
 def with_fixed_signs(row: Api, transposed: bool = False) -> Api:
     """The sign of an eigenvector or a singular vector is open and its gradient follows it, so both sides fix it."""
 
@@ -46,7 +52,8 @@ def with_fixed_signs(row: Api, transposed: bool = False) -> Api:
 
 
 FACTS: Table = {
-    **rows.summing("det inverse logdet lu matrix_power pinverse slogdet", constrain=_REGULAR),
+    **rows.summing("det inverse lu matrix_power pinverse slogdet", constrain=_REGULAR),
+    **rows.summing("logdet", constrain=all_of(_REGULAR, mapped(INPUT, _with_positive_determinant))),
     **rows.summing("geqrf matrix_exp orgqr ormqr"),
     **rows.summing("cholesky", constrain=_DEFINITE),
     **rows.summing("cholesky_inverse", constrain=dominant_diagonal(INPUT, Arg(1, "upper"))),

@@ -18,6 +18,8 @@ NAMES: dict[str, dict[str, int]] = {
     "svd": {},
     "vander": {},
 }
+_ONLY_LINALG = {"A", "adjoint", "driver", "full_matrices", "left", "mode", "ord"}
+_ONLY_PLAIN = {"compute_uv", "get_infos", "increasing", "input", "p", "some"}
 
 
 def _agree(name: str, arguments: Arguments) -> bool:
@@ -34,13 +36,14 @@ def readings(name: str, plain: Api, namespaced: Api, arguments: Arguments, _: Se
     if name == "norm":
         named = dict(zip(("ord", "dim", "keepdim"), arguments.args[1:], strict=False))
         explicit = Arguments(arguments.args[:1], {"ord": None} | named | arguments.kwargs)
-    spellings = [(name, plain, arguments), (f"linalg.{name}", namespaced, explicit)]
-    if arguments.kwargs.keys() & {"A", "adjoint", "driver", "full_matrices", "left", "mode", "ord"}:
+    if arguments.kwargs.keys() & _ONLY_LINALG or (name == "qr" and isinstance(arguments.get(1), str)):
         return [Reading(explicit, api=namespaced)]
-    if arguments.kwargs.keys() & {"compute_uv", "get_infos", "increasing", "input", "p", "some"}:
+    if arguments.kwargs.keys() & _ONLY_PLAIN or _agree(name, arguments):
         return [Reading(arguments)]
-    if _agree(name, arguments):
-        return [Reading(given, api=api) for _, api, given in spellings]
+    # A replay stops at a finding in a guess. A recorded output that fits neither guess comes to the last two.
     return [
-        Reading(given, f"read as {spelling}, since dumps drop `linalg`", api=api) for spelling, api, given in spellings
+        Reading(arguments, f"read as {name}, though it may be linalg.{name}", certain=False, api=plain),
+        Reading(explicit, f"read as linalg.{name}, since dumps drop the namespace", certain=False, api=namespaced),
+        Reading(arguments, api=plain),
+        Reading(explicit, api=namespaced),
     ]

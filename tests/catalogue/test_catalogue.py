@@ -63,8 +63,8 @@ def test_constraints_make_wild_arguments_valid(samples):
     generator, checked = torch.Generator().manual_seed(0), set()
     for name, sample in samples:
         row, wild = lookup("pytorch", name), copied(sample)
-        # The lengths of a CTC loss and the sizes of a split are taken as dumped.
-        if not row.constrain or row.randomness or (row.restore and "lu" in name) or re.search("ctc|atten|interl", name):
+        # Lengths and repeats are taken as dumped, and which `lu_solve` a name means is settled by the runner.
+        if not row.constrain or row.randomness or re.search("ctc|interleave|Torch.lu_solve", name):
             continue
         for tensor in tensors([wild.args, list(wild.kwargs.values())]):
             if tensor.dtype != torch.bool and tensor.ndim:
@@ -82,8 +82,9 @@ def test_counterparts_compute_the_same(samples):
     checked = set()
     for name, sample in samples:
         row, found = lookup("pytorch", name), to_mindspore(name, sample)
-        # MindSpore's `cosine_similarity` takes its norms before it broadcasts.
-        if not found or row.randomness or row.kind is Kind.SHAPE_ONLY or re.search("cosine_sim|norm$", name):
+        # In MindSpore `cosine_similarity` takes its norms before it broadcasts, and `addr` keeps a NaN times 0.
+        # Which norm a name means is settled by the runner.
+        if not found or row.randomness or row.kind is Kind.SHAPE_ONLY or re.search(r"cosine_sim|addr|Torch.norm", name):
             continue
         ours, theirs = evaluate("pytorch", name, sample), evaluate("mindspore", *found)
         torch.testing.assert_close(
