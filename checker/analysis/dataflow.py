@@ -93,13 +93,20 @@ def _loose_match(spec: TensorSpec, recent: deque[Source], used: set[int]) -> Lin
 
 
 def makers_of_gradient(call: Call, calls: list[Call]) -> list[tuple[Call, TensorSpec]]:
-    """The calls that took this one's outputs and ran backward before it, latest first, with the argument."""
+    """The calls that took this one's outputs and ran backward before it, latest first, with the argument.
+
+    Where none is known, as behind a call that was not dumped: the last to run backward, if it took such a tensor.
+    """
     links = trace(calls)
+    earlier = [
+        c for c in calls if c.backward_position is not None and c.backward_position < (call.backward_position or 0)
+    ]
+    earlier.sort(key=lambda each: -(each.backward_position or 0))
     makers = [
         (consumer, argument)
-        for consumer in calls
-        if consumer.backward_position is not None and consumer.backward_position < (call.backward_position or 0)
+        for consumer in earlier
         for argument, link in zip(arguments_of(consumer), links[consumer.name], strict=True)
         if link and link.source.call is call
     ]
-    return sorted(makers, key=lambda maker: -(maker[0].backward_position or 0))
+    shapes = {spec.shape for spec in tensors_of(call.outputs)}
+    return makers or [(last, spec) for last in earlier[:1] for spec in arguments_of(last)[:1] if spec.shape in shapes]

@@ -154,4 +154,4 @@ def place_among_ranks(dump: Dump, records: Sequence[Record], index: int, local: 
 
 
 def elements(spec: TensorSpec) -> int:
-    return math.prod(spec.shape)
+    return min(math.prod(spec.shape), 2**63)  # a dump may claim more than a float can hold

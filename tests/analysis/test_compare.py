@@ -11,8 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import checker
-from checker.analysis.compare import alignment
-from checker.analysis.compare import compare
+from checker.analysis.compare import alignment, compare
 from checker.cli.main import main
 from checker.dump.model import Call, TensorSpec
 from checker.errors import InputError
@@ -229,3 +228,15 @@ def test_repeated_layers_without_telling_values_stay_in_step_across_windows(monk
     target = [each for n, each in enumerate(golden) if n % 11]
     pairs = alignment.align(target, golden)
     assert [(target[i].name, golden[j].name) for i, j in pairs] == [(each.name, each.name) for each in target]
+
+
+def test_a_gradient_that_msprobe_does_not_record_is_traced_to_its_call(tmp_path):
+    x, hidden, y = (tensor([2, 4, size], -size, size, "torch.float32") for size in (3, 5, 7))
+    linear = call("Functional.linear.0", [hidden], [y], grads=[y], gradients=[y | {"shape": [8, 7]}])
+    for side, gradient in (("target", hidden | {"Max": 6}), ("golden", hidden)):
+        records = call("Functional.silu.0", [x], [hidden], grads=[gradient], gradients=[gradient])
+        backward = {"Functional.silu.0.backward": records.pop("Functional.silu.0.backward")}
+        write_dump(tmp_path / side, records, linear, backward, framework="pytorch")
+    finding = compare(tmp_path / "target", tmp_path / "golden", tmp_path / "out").first
+    assert finding.name == "Functional.linear.0.backward"
+    assert "inferred" in finding.message

@@ -147,12 +147,17 @@ def test_what_is_not_deliberate_is_found(search, calls, kind, words):
     assert words in first.message
 
 
-def test_a_gradient_that_msprobe_does_not_record_is_traced_to_its_call(search):
+@pytest.mark.parametrize("undumped_call", [{}, {"Min": -1.5, "Max": 1.5}])
+def test_a_gradient_that_msprobe_does_not_record_is_traced_to_its_call(search, undumped_call):
     x, hidden, y = (tensor([2, 4, size], -size, size, "torch.float16") for size in (3, 5, 7))
     bad, flat = hidden | {"Max": INF}, tensor([8, 7], dtype="torch.float16")
     silu = call("Functional.silu.0", [x], [hidden], grads=[bad], gradients=[bad])
     linear = call(
-        "Functional.linear.0", [hidden, tensor([7, 5], dtype="torch.float16")], [y], grads=[y], gradients=[flat]
+        "Functional.linear.0",
+        [hidden | undumped_call, tensor([7, 5], dtype="torch.float16")],
+        [y],
+        grads=[y],
+        gradients=[flat],
     )
     order = ["Functional.silu.0.forward", *linear, "Functional.silu.0.backward"]
     first = search({name: (silu | linear)[name] for name in order}, framework="pytorch").first

@@ -84,6 +84,7 @@ def test_names(tmp_path, key, name, api, is_module):
         (tensor([], False, True, "Bool"), TensorSpec("bool", (), 0, 1)),
         (tensor([1], 0, 2**62 + 1, "torch.int64"), TensorSpec("int64", (1,), 0, 2**62 + 1)),
         (tensor([1], "-inf", "Infinity"), TensorSpec("float32", (1,), -math.inf, math.inf)),
+        (tensor([], tensor_id=7, device="npu:0"), TensorSpec("float32", (), -2, 2, device="npu:0", identity=7)),
         (tensor([2, 3], strides=[1, 2]), TensorSpec("float32", (2, 3), -2, 2, strides=(1, 2))),
         (tensor([2, 1, 3], strides=[3, 9, 1]), TensorSpec("float32", (2, 1, 3), -2, 2)),
         (tensor([2], md5="00ff00ff", type="BatchedTensor"), TensorSpec("float32", (2,), -2, 2, checksum="00ff00ff")),
@@ -223,12 +224,10 @@ def test_limits(tmp_path, monkeypatch):
 
 
 KEYS = st.sampled_from(
-    "type value dtype shape Max Min Norm md5 data_name datapath strides Max_except_inf_nan format group_ranks "
-    "input_args input_kwargs input output attributes parameters leaf_gradients".split()
-)
-WORDS = st.sampled_from(
-    "torch.Tensor Float32 int float str bool slice torch.Size torch.dtype torch.device torch.memory_format "
-    "torch.ProcessGroup ../x \0 \ud800".split()
+    [*tensor([]), "value", "Norm", "md5", "data_name", "datapath", "strides", "Max_except_inf_nan", "format", "device"]
+) | st.sampled_from(["group_ranks", "input_args", "input_kwargs", "input", "output", "attributes", "leaf_gradients"])
+WORDS = st.sampled_from(["Float32", "int", "float", "str", "bool", "slice", "../x", "\0", "\ud800"]) | st.sampled_from(
+    [f"torch.{name}" for name in ("Tensor", "Size", "dtype", "device", "memory_format", "ProcessGroup")]
 )
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.just(10**400) | st.floats() | WORDS,

@@ -9,7 +9,7 @@ from pathlib import Path
 from checker.analysis.compare.alignment import align
 from checker.analysis.compare.judge import Comparison, Judge, Leaf
 from checker.analysis.compare.table import Table, differing_arguments, header
-from checker.analysis.dataflow import makers_of_gradient
+from checker.analysis.dataflow import fingerprint, makers_of_gradient
 from checker.analysis.findings import MOST_FINDINGS, Finding, Outcome, Plot, add_sites, describe_tensors
 from checker.analysis.timeline import Record, is_communication, operation, place_among_ranks, timeline
 from checker.dump.model import Dump
@@ -145,28 +145,29 @@ class Trace:
             for side, records in (("target", ours), ("golden", theirs))
             if records
         ]
-        for maker in reversed(ours) if leaf.target else ():
-            if any(
-                (spec.shape, spec.min, spec.max) == (leaf.target.shape, leaf.target.min, leaf.target.max)
-                for spec in maker.outputs
-            ):
-                instead = f" The golden dump ran {', '.join(each.name for each in theirs[-3:])} there." * bool(theirs)
-                return maker, f"Only the target dump has this call. It feeds {record.name}, whose {what}.{instead}"
-        if record.backward:
-            makers = [call for call, _ in makers_of_gradient(record.call, self.target.calls)]
-            for maker in self.comparisons:
-                unseen = maker.record.backward and not any(
-                    leaf.distance and leaf.target and leaf.target.shape == record.inputs[0].shape
-                    for leaf in maker.outputs
-                )
-                if unseen and any(maker.record.call is call for call in makers):
-                    return maker.record, (
-                        f"Its inputs agree, and at {record.name}, which takes its gradient, {what}. "
-                        "The dumps do not hold this call's own gradients, so it is inferred."
-                    )
+        given = leaf.target and fingerprint(leaf.target)
+        if maker := next((each for each in reversed(ours) if given in map(fingerprint, each.outputs)), None):
+            instead = f" The golden dump ran {', '.join(each.name for each in theirs[-3:])} there." * bool(theirs)
+            return maker, f"Only the target dump has this call. It feeds {record.name}, whose {what}.{instead}"
+        if record.backward and leaf.target and (maker := self._unseen_maker(record, leaf.target.shape)):
+            return maker, (
+                f"Its inputs agree, and at {record.name}, which takes its gradient, {what}. "
+                "The dumps do not hold this call's own gradients, so it is inferred."
+            )
         look = "the weights, the data, the random seed, or a call that was not dumped"
         ending = f"Just before it, {'; '.join(extra)}." if extra else f"Look at {look}."
         return record, f"Its {what}, and no compared call made that difference. {ending}"
+
+    def _unseen_maker(self, record: Record, shape: tuple[int, ...]) -> Record | None:
+        """The call that sent a gradient to this record, if that gradient could not be compared there."""
+        backward = {found.record.call.name: found for found in self.comparisons if found.record.backward}
+        for call, _ in makers_of_gradient(record.call, self.target.calls):
+            found = backward.get(call.name)
+            if found and not any(
+                leaf.distance and leaf.target and leaf.target.shape == shape for leaf in found.outputs
+            ):
+                return found.record
+        return None
 
     def lines(self, mode: str) -> Iterator[str]:
         flagged = [found.record.call.name for found in self.comparisons if found.role]

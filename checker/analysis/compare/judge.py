@@ -53,7 +53,7 @@ class Comparison:
 def slots(name: str, value: Value) -> Iterator[tuple[str, Any]]:
     """The leaves of a value under msprobe's names for them: `input.0.1`."""
     if type(value) is tuple or type(value) is dict:
-        for key, item in enumerate(value) if type(value) is tuple else value.items():
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             if type(item) is tuple or type(item) is dict:
                 yield from slots(f"{name}.{key}", item)
             else:

@@ -35,14 +35,14 @@ def graph_of_dump(search: Trace, verdicts: Mapping[str, str]) -> Graph:
         status, parent = statuses.get(call.name, ""), parents.get(call.name)
         if not drawn or call.name in drawn or status in FINDINGS:
             module = module_path(parent) or parent if parent else ""
-            nodes[call.name] = Node(
-                call.name, call.api, module, status, *(s.shape for s in tensors_of(call.outputs)[:1])
-            )
+            shape = next((spec.shape for spec in tensors_of(call.outputs)), ())
+            nodes[call.name] = Node(call.name, call.api, module, status, shape)
     graph.functions = list(nodes.values())
     origin = search.events and search.explain(search.events[0])[1].call
     graph.first = nodes.get(origin or "") or next((node for node in graph.functions if node.status in FINDINGS), None)
 
-    parameters, leaves = _Parameters(dump, parents), {}
+    parameters = _Parameters(dump, parents)
+    leaves: dict[str, Node] = {}
     for call in calls:
         consumer = nodes.get(call.name)
         for slot, (spec, link) in enumerate(zip(arguments_of(call), links[call.name], strict=True) if consumer else ()):

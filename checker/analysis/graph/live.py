@@ -26,7 +26,8 @@ def graph_of_tensor(autograd: Autograd, output: Any, model: Any, gradients: bool
         )
     functions = _in_forward_order(autograd, root[0])
     parameters = dict(model.named_parameters()) if model is not None else {}
-    names, tensors = {}, {}
+    names: dict[Hashable, str] = {}
+    tensors: dict[tuple[Hashable, int], Any] = {}
     for name, tensor in (*parameters.items(), *(("", t) for t in (output, *autograd.known_tensors(functions)))):
         if port := autograd.port(tensor):
             tensors.setdefault((autograd.key(port[0]), port[1]), tensor)

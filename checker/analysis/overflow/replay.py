@@ -42,7 +42,7 @@ def replay_origin(dump: Dump, record: Record | None, device: str, pool: WorkerPo
                 raise
             environment = None  # the dump itself shows what its device did with these inputs
         case = Case(call, dump.framework, dump.path.parent, seed=0, replay=True)
-        task = Task(case, Options(device=device), environment and dump.framework, _ENTRY, record.backward)
+        task = Task(case, Options(device=device), dump.framework if environment else None, _ENTRY, record.backward)
         ((_, result),) = run_tasks(pool, [task], None)
     if isinstance(result, Lost):
         return "unknown", f"The replay failed: {result.message}."
