@@ -131,7 +131,7 @@ def commands(folder: Path) -> None:
             content |= {"world_size": ranks, "ranks": dict.fromkeys(range(ranks), content["ranks"]["0"])}
             path.write_text(json.dumps(content))
         command(
-            f"config, 300 weights on {ranks} ranks, all differ", folder, "config", f"a{ranks}.json", f"b{ranks}.json"
+            f"config, 300 weights x {ranks} rank(s), all differ", folder, "config", f"a{ranks}.json", f"b{ranks}.json"
         )
 
 

@@ -214,3 +214,8 @@ def test_a_small_file_cannot_ask_for_huge_work(tmp_path):
     for name in ("tree.pt", "wide.pt"):
         with pytest.raises(LimitError):
             read_checkpoint(tmp_path / name)
+
+
+def test_a_parameter_lost_to_nan_has_no_cosine(pair):
+    row = pair({"w": torch.ones(2)}, {"w": torch.full([2], math.nan)})[1]["w"]
+    assert (row["Relative L2"], row["Cosine"]) == ("inf", "nan")

@@ -26,6 +26,7 @@ GPT_ARGS="
 DATA_ARGS=(
     --split 949,50,1
     --tokenizer-type GPT2BPETokenizer
+    # --unused 1 \\
     --no-shuffle
 )
 torchrun --nproc_per_node 8 pretrain.py --bf16 $GPT_ARGS --fp8 "${DATA_ARGS[@]}" model.dropout=0.1 \\
@@ -59,7 +60,7 @@ python train.py --run-name run-$HF_TOKEN --data-path s3://id:sesame@bucket/data 
 """
 
 
-@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_a_megatron_style_script(tmp_path, line_end):
     (tmp_path / "RUN.SH").write_bytes(LAUNCH.replace("\n", line_end).encode("utf-8-sig"))
     assert dict(read_settings(tmp_path / "RUN.SH")) == EXPECTED

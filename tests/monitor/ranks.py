@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 
@@ -24,14 +24,18 @@ def parallel(kind):
     model = network()
     if kind.startswith("ddp"):
         return DistributedDataParallel(model, gradient_as_bucket_view=kind != "ddp")
-    if kind != "fsdp2":
-        policy = ModuleWrapPolicy([torch.nn.Sequential])
+    dtypes = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32} if kind.endswith("mixed") else {}
+    if not kind.startswith("fsdp2"):
         return FullyShardedDataParallel(
-            model, auto_wrap_policy=policy, use_orig_params=kind == "fsdp", device_id=torch.device("cpu")
+            model,
+            auto_wrap_policy=ModuleWrapPolicy([torch.nn.Sequential]),
+            use_orig_params=kind != "fsdp_flat",
+            mixed_precision=MixedPrecision(**dtypes),
+            device_id=torch.device("cpu"),
         )
     mesh = init_device_mesh("cpu", (2,))
     for module in (model[0], model[1], model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(**dtypes))
     return model
 
 
@@ -66,6 +70,8 @@ def main(rank, out):
         assert all(map(torch.equal, monitored.parameters(), plain.parameters())), kind
         run(kind, out / f"{kind}_eager", range(1), {"wg_distribution": True}, defer=False)
     dcp.save(plain.state_dict(), checkpoint_id=out / "checkpoint")
+    for kind in ("fsdp_mixed", "fsdp2_mixed"):
+        run(kind, out / kind)
     run("ddp", out / "nan", range(3), spoil=(1, 1))
     run("fsdp2", out / "one_rank", config={"module_ranks": [1]})
 

@@ -112,3 +112,13 @@ def test_a_sharded_checkpoint_equals_the_unsharded_model(out, unsharded):
 def test_one_snapshot_holds_both_ranks(out):
     findings = compare_snapshots(out / "a.json", out / "b.json").findings
     assert [(row.area, row.ranks) for row in findings] == [("batch", "1")]
+
+
+@pytest.mark.parametrize(("parallelism", "summed_in"), [("fsdp_mixed", torch.bfloat16), ("fsdp2_mixed", torch.float32)])
+def test_accumulation_in_mixed_precision(out, parallelism, summed_in):
+    model = network().bfloat16()
+    losses = [model(batch(0, micro, 1).bfloat16()).square().sum() for micro in range(MICRO_STEPS)]
+    expected = sum(torch.autograd.grad(loss, model[1].weight)[0].to(summed_in) for loss in losses)
+    rows = table(out / parallelism / "rank1", "grad_unreduced")
+    check(rows["1.weight", 0, 1], expected)
+    assert len(rows) == 6 * STEPS

@@ -119,5 +119,6 @@ def test_a_compiled_backward_pass_trains_as_before(tmp_path):
             optimizer(gradients(batch(0)))
         return net.weight
 
-    assert np.array_equal(run(True).asnumpy(), (weight := run(False)).asnumpy())
+    weight = run(False)
+    assert np.array_equal(run(True).asnumpy(), weight.asnumpy())
     check(table(tmp_path / "rank0", "param_updated")["weight", 0, None], weight)

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from checker import Monitor
 from checker.errors import OptionError, OutputError
+from checker.training.frameworks import named
 from checker.training.monitor import batches, features
 from tests.monitor.helpers import batch, check, network, table
 
@@ -322,3 +323,13 @@ def test_results_are_never_overwritten(tmp_path):
 def test_mistakes_are_refused_by_name(tmp_path, keys):
     with pytest.raises(OptionError, match=next(iter(keys))):
         start(tmp_path, **keys)
+
+
+def test_statistics_of_a_large_tensor_are_accurate():
+    tensor = torch.full([2**23], 0.1)
+    tensor[-1], tensor[2**22] = -3.0, 0.0
+    found = named("pytorch").summarise(tensor, 0.0)
+    assert (found.min, found.zeros) == (-3.0, 1)
+    assert found.norm == pytest.approx(tensor.double().norm().item(), rel=1e-4)
+    tensor.zero_()[-1] = math.nan
+    assert named("pytorch").summarise(tensor).nans == 1

@@ -154,7 +154,7 @@ def _measure(a: torch.Tensor, b: torch.Tensor) -> tuple[float, ...]:
         lone = tally.add(x.to(wide), y.to(wide)).unmatched
         unmatched |= lone is not None and bool(lone.any())
     if unmatched:
-        return math.inf, tally.metrics().cosine, math.inf, math.inf
+        return math.inf, math.nan, math.inf, math.inf
     largest = tally.max_error or float(a.dtype == b.dtype == torch.int64)  # float64 drops the low bits of int64
     distance = max(math.sqrt(tally.error_squares), largest)
     norm = math.sqrt(max(tally.tested_squares, tally.bench_squares))

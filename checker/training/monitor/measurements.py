@@ -42,7 +42,8 @@ class Measurements:
 
     def add(self, key: Key, tensor: Any) -> None:
         """The tensor's statistics as it is now."""
-        self._pending.append((key, self.framework.summarise(tensor, self.config.eps), _values))
+        zeros_below = self.config.eps if "zeros" in self.config.ops else None
+        self._pending.append((key, self.framework.summarise(tensor, zeros_below), _values))
 
     def add_all(self, items: Iterable[tuple[Key, Any]]) -> None:
         for key, tensor in items:

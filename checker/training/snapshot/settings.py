@@ -125,7 +125,7 @@ def of_arguments(words: Sequence[str]) -> Iterator[Setting]:
 def of_script(text: str) -> list[Setting]:
     """Variables and options, with variables expanded. A name that is set again, as in a branch, is numbered."""
     variables: dict[str, str] = {}
-    found = dict.fromkeys(of_arguments(list(_words(re.sub(r"\\\r?\n", "", text), variables))))
+    found = dict.fromkeys(of_arguments(list(_words(re.sub(r"\r\n?", "\n", text), variables))))
     seen: Counter[str] = Counter()
     settings = []
     for name, value in found:
@@ -142,12 +142,14 @@ def _words(text: str, variables: dict[str, str], depth: int = 0) -> Iterator[str
         if re.match(r"#|\d?>", word):  # a comment or a redirection
             yield "\n"
             continue
+        if not (word := word.replace("\\\n", "")):  # the line goes on
+            continue
         word = re.sub(_QUOTED, lambda quoted: quoted[0][1:-1], word, flags=re.VERBOSE | re.DOTALL)
         assignment = _ASSIGNMENT.fullmatch(word)
         name, value = assignment.groups() if assignment else ("", word)
         if depth < 3 and re.search(r"(^\s*|\s)--[A-Za-z]", value) and (name or " " in value) and not is_secret(name):
             variables[name] = "\n"  # a group of options: it is read here, and ends an option where it is used
-            yield from ("\n", *_words(value.replace("\n", " "), variables, depth + 1), "\n")
+            yield from ("\n", *_words(value, variables, depth + 1), "\n")
             continue
         value = _VARIABLE.sub(expand, value)[:1000]
         if name:
