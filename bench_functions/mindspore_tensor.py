@@ -1,6 +1,5 @@
 """The methods and operators of `mindspore.Tensor`. Many have two overloads: one after NumPy and one after torch."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,12 +8,14 @@ import torch
 from torch import Tensor
 
 from bench_functions import canonical
-from bench_functions.api import Api, Arguments, Reading, Recorded, Table, Unsupported
+from bench_functions.api import Api, Arguments, Table, Unsupported
 from bench_functions.arguments import DIM, INPUT, Arg
 from bench_functions.constraints import ascending, indices_in_range, nonzero_divisor, size_along
 from bench_functions.mindspore_ops import ROWS, indexing, reductions, shapes
 from bench_functions.mindspore_ops.rows import Function, beside, cast, like, redefined, same, spread
 from bench_functions.mindspore_ops.spelling import respelled
+from bench_functions.mindspore_ops.variants import either, in_place, overloaded
+from bench_functions.mint.adapters import adapted
 from bench_functions.pytorch import OPERATORS
 from bench_functions.pytorch.rows import derive
 
@@ -40,54 +41,14 @@ _IN_PLACE = """add addmm clamp div erfinv exp fill fill_diagonal floor floor_div
     masked_fill masked_scatter mul put remainder scatter scatter_add sigmoid sign sub tanh"""
 
 
-def _readings(row: Api, arguments: Arguments, recorded: Sequence[Recorded]) -> list[Reading]:
-    readings = row.restore(arguments, recorded) if row.restore else [Reading(arguments)]
-    return [replace(reading, api=reading.api or row) for reading in readings]
-
-
-def _overloaded(applies: Callable[[Arguments], Any], row: Api, otherwise: Api) -> Api:
-    """Two functions under one name, told apart by their arguments."""
-
-    def chosen(arguments: Arguments) -> Api:
-        return row if applies(arguments) else otherwise
-
-    return replace(
-        row,
-        reference=lambda *args, **kwargs: chosen(Arguments(list(args), kwargs)).reference(*args, **kwargs),
-        restore=lambda arguments, recorded: _readings(chosen(arguments), arguments, recorded),
-    )
-
-
-def _by_backend(on_cpu: Api, on_ascend: Api, differs: Callable[[Arguments], Any], note: str) -> Api:
-    """On the CPU some methods fall back on an `ops` function that means something else than their Ascend kernel."""
-
-    def restore(arguments: Arguments, recorded: Sequence[Recorded]) -> list[Reading]:
-        other = [Reading(arguments, f"{note}, as on Ascend", api=on_ascend)] if differs(arguments) else []
-        return _readings(on_cpu, arguments, recorded) + other
-
-    return replace(on_cpu, restore=restore)
-
-
-def _in_place(row: Api) -> Api:
-    """The result has the tensor's dtype, but for the CPU's arithmetic, which returns a new, promoted tensor."""
-
-    def kept(row: Api) -> Api:
-        def reference(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            return row.reference(input, *args, **kwargs).to(input.dtype)
-
-        return replace(row, reference=reference, mutates=True)
-
-    def restore(arguments: Arguments, recorded: Sequence[Recorded]) -> list[Reading]:
-        promoted = any(output.dtype != INPUT(arguments).dtype for output in recorded)
-        form = partial(replace, mutates=True) if promoted else kept
-        return [replace(reading, api=form(reading.api or row)) for reading in _readings(row, arguments, recorded)]
-
-    return replace(kept(row), restore=restore)
-
-
 def _reflected(row: Api) -> Api:
     constrain = nonzero_divisor(INPUT) if row.steps else None
     return derive(row, reference=lambda input, other: row.reference(other, input), constrain=constrain, restore=None)
+
+
+def _listed_operand(arguments: Arguments) -> None:
+    if isinstance(other := arguments.get(1), tuple):
+        arguments.set(beside(INPUT(arguments), other), 1)
 
 
 def _takes_sizes(name: str, function: Function) -> Table:
@@ -142,7 +103,8 @@ def cumsum(input: Tensor, dim: Any = None, dtype: torch.dtype | None = None) -> 
 
 def flatten(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     names = ("order",) if args and isinstance(args[0], str) else ("start_dim", "end_dim")
-    return shapes.flatten(input, **{"start_dim": 0} | dict(zip(names, args, strict=False)) | kwargs)
+    options: dict[str, Any] = {"start_dim": 0, **dict(zip(names, args, strict=False)), **kwargs}
+    return shapes.flatten(input, **options)
 
 
 def transpose(input: Tensor, *axes: Any, **named: int) -> Tensor:
@@ -202,11 +164,11 @@ def _filled(value: Any, input: Tensor, size: Any, dtype: torch.dtype | None = No
 
 
 def _position(name: str) -> Api:
-    return _by_backend(
+    return either(
         ROWS[name],
         like(name),
         lambda call: DIM(call) is None and call.get(2, "keepdim"),
-        "keepdim holds with no axis too",
+        "keepdim holds with no axis too, as in torch",
     )
 
 
@@ -220,7 +182,7 @@ def _with_value(name: str) -> Api:
 
 
 _COPY = like("clone", lambda input: input.clone())
-_SCATTER = _overloaded(
+_SCATTER = overloaded(
     lambda call: call.get(4, "reduce", default="none") != "none",
     indexing.scattered(reduce=Arg(4, "reduce")),
     ROWS["scatter"],
@@ -272,27 +234,29 @@ _METHODS: Table = {
     "choose": like("gather", choose, constrain=None),
     "copy": _COPY,
     "copy_": like("copy_", lambda input, src, non_blocking=False: beside(input, src).expand_as(input).clone()),
-    "diag": _by_backend(
+    "diag": either(
         like("diag", lambda input, diagonal=0: input.diag(diagonal) if diagonal else shapes.diag(input)),
         like("diag"),
         lambda call: INPUT(call).ndim == 2,
-        "the diagonal of a matrix is taken",
+        "the diagonal of a matrix is taken, as documented",
     ),
     "fill_diagonal": like(
         "clone", lambda input, fill_value, wrap=False: input.clone().fill_diagonal_(fill_value, wrap)
     ),
-    "from_numpy": like("clone", lambda array: array.clone()),
-    "gather": _overloaded(_first_is_tensor, ROWS["gather"], ROWS["gather_elements"]),
-    "index_add": _overloaded(_first_is_tensor, ROWS["index_add"], like("index_add", mutates=True)),
+    "from_numpy": like(
+        "clone", lambda array: array.clone(), path=lambda array: type(array).from_numpy(array.asnumpy())
+    ),
+    "gather": overloaded(_first_is_tensor, ROWS["gather"], ROWS["gather_elements"]),
+    "index_add": overloaded(_first_is_tensor, ROWS["index_add"], like("index_add", mutates=True)),
     "index_copy_": like(
         "index_copy", lambda input, dim, index, tensor: input.index_copy(dim, index.long(), tensor), mutates=True
     ),
     "max": replace(ROWS["max"], reference=partial(_extreme, True)),
-    "median": _by_backend(
+    "median": either(
         ROWS["median"],
         like("median"),
         lambda call: len(call.args) + len(call.kwargs) == 1,
-        "the median is of all elements",
+        "the median is of all elements, as documented",
     ),
     "min": replace(ROWS["min"], reference=partial(_extreme, False)),
     "ndimension": like("dim"),
@@ -301,22 +265,25 @@ _METHODS: Table = {
     ),
     "resize": like("clone", resize),
     "scatter": _SCATTER,
-    "scatter_add": _overloaded(
+    "scatter_add": overloaded(
         _first_is_tensor, ROWS["tensor_scatter_add"], like("scatter_add", partial(indexing.scatter, reduce="add"))
     ),
     "searchsorted": like("searchsorted", searchsorted, constrain=ascending(INPUT, Arg(3, "sorter"))),
-    "select": _overloaded(
+    "select": overloaded(
         _first_is_tensor, like("clone", lambda input, condition, other: input.where(condition, other)), like("select")
     ),
-    "std": _overloaded(
+    "std": overloaded(
         _has_torch_keywords,
-        _by_backend(
-            _corrected("std", 0), _corrected("std", 1), lambda call: "correction" not in call.kwargs, "correction is 1"
+        either(
+            _corrected("std", 0),
+            _corrected("std", 1),
+            lambda call: "correction" not in call.kwargs,
+            "correction is 1, as documented",
         ),
         ROWS["std"],
     ),
     "take": like("take", take, constrain=indices_in_range(Arg(1, "indices"), size_along(Arg(2, "dim")), negative=True)),
-    "var": _overloaded(_has_torch_keywords, _corrected("var", 1), ROWS["var"]),
+    "var": overloaded(_has_torch_keywords, _corrected("var", 1), ROWS["var"]),
     "where": like("clone", lambda input, condition, other: indexing.where(condition, input, other)),
     "zero_": like("zero_", torch.zeros_like),
     "__getitem__": like("__getitem__", indexing.get_item),
@@ -328,16 +295,22 @@ _METHODS: Table = {
     "__len__": like("item", len),
     "__round__": ROWS["round"],
 }
-_METHODS |= {f"{name}_": _in_place(_METHODS[name]) for name in _IN_PLACE.split()}
+_METHODS |= {f"{name}_": in_place(_METHODS[name]) for name in _IN_PLACE.split()}
 del _METHODS["put"]  # only its in-place form exists
 
 for _operator, _name in OPERATORS.items():
     if _operator not in ("div", "invert", "lshift", "rshift"):
-        _METHODS[f"__{_operator}__"] = _METHODS[_name]
+        _METHODS[f"__{_operator}__"] = adapted(_METHODS[_name], _listed_operand)
     if _operator in ("add", "floordiv", "matmul", "mod", "mul", "pow", "sub", "truediv"):
-        _METHODS[f"__r{_operator}__"] = _reflected(_METHODS[_name])
-        _METHODS[f"__i{_operator}__"] = _in_place(_METHODS[_name])
+        _METHODS[f"__r{_operator}__"] = adapted(_reflected(_METHODS[_name]), _listed_operand)
+        _METHODS[f"__i{_operator}__"] = in_place(_METHODS[_name])
 del _METHODS["__ipow__"]
+for _operator, _answer in (("eq", False), ("ne", True)):  # compared with anything but a tensor or a number
+    _METHODS[f"__{_operator}__"] = overloaded(
+        lambda call: isinstance(call.get(1, "other"), (Tensor, int, float)),
+        _METHODS[_operator],
+        like("item", lambda input, other, answer=_answer: answer),
+    )
 _METHODS["__invert__"] = _METHODS["logical_not"]
 
 TABLE: Table = {f"Tensor.{name}": respelled(name, row) for name, row in _METHODS.items()}

@@ -10,3 +10,5 @@ ROWS: Table = {
     for name, row in module.TABLE.items()
 }
 TABLE: Table = {f"Functional.{name}": respelled(name, row) for name, row in ROWS.items()}
+# These run the same kernels under `mint`, where they differ from torch's in the same way.
+TABLE |= {f"MintFunctional.{name}": ROWS[name] for name in ("binary_cross_entropy", "hardswish")}

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from bench_functions.api import Api, Kind, Table
-from bench_functions.arguments import Arg
+from bench_functions.arguments import INPUT, Arg
 from bench_functions.constraints import non_negative, nonzero_divisor
 from bench_functions.mindspore_ops import special
-from bench_functions.mindspore_ops.rows import Function, beside, cast, complex_if_recorded, like, plain, redefined, same
+from bench_functions.mindspore_ops.rows import Function, beside, cast, like, plain, redefined, same
+from bench_functions.mindspore_ops.variants import complex_if_recorded, either
 from bench_functions.mint.adapters import adapted, tensor_operands
 
 
@@ -48,6 +49,16 @@ def softmax(input: Tensor, dim: Any = -1, dtype: torch.dtype | None = None) -> T
     return input.softmax(dim, dtype=dtype)
 
 
+def _with_corners(name: str, on_cpu: Function, *corners: float) -> Api:
+    """At a corner either side's slope is a gradient. MindSpore's CPU kernel takes the one that torch does not."""
+    return either(
+        like(name, on_cpu, composite=True),
+        like(name),
+        lambda call: any((INPUT(call) == corner).any() for corner in corners),
+        "the gradient at a corner is the outer side's",
+    )
+
+
 _BINARY = same(
     """arctan2 atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor eq fmod ge greater
     greater_equal gt le less less_equal logical_and logical_or logical_xor lt maximum minimum ne not_equal remainder
@@ -78,7 +89,7 @@ TABLE: Table = {
         lcm ldexp lerp lgamma log log10 log1p log2 logaddexp logaddexp2 logical_not logit mul multiply mvlgamma
         nan_to_num neg negative nextafter polar positive pow rad2deg real reciprocal round rsqrt sgn sigmoid sign
         signbit sin sinc sinh sqrt square sub subtract tan tanh true_divide trunc view_as_real
-        celu elu glu hardshrink hardsigmoid hardswish logsigmoid mish prelu relu6 selu silu softplus softshrink
+        celu elu glu hardshrink hardsigmoid logsigmoid mish prelu selu silu softplus softshrink
         softsign tanhshrink threshold"""
     ),
     **{name: adapted(row, _NUMBERS) for name, row in _BINARY.items()},
@@ -93,9 +104,9 @@ TABLE: Table = {
         igamma=lambda input, other: special.igamma(input, other),
         igammac=lambda input, other: special.igammac(input, other),
         imag=lambda input: input.imag if input.is_complex() else torch.zeros_like(input),
-        leaky_relu=lambda input, alpha=0.2: functional.leaky_relu(input, alpha),
+        leaky_relu=lambda input, alpha=0.2: (torch.minimum if alpha > 1 else torch.maximum)(alpha * input, input),
         log_softmax=lambda input, dim=-1: input.log_softmax(dim),
-        polygamma=lambda n, input: torch.polygamma(plain(n), input),
+        polygamma=lambda n, input: special.polygamma(plain(n), input),
         relu=lambda input, inplace=False: input.relu(),
         softmax=softmax,
         softmin=lambda input, dim=-1, *, dtype=None: softmax(-cast(input, dtype), dim),
@@ -120,6 +131,8 @@ TABLE: Table = {
     "bessel_k1e": like("i0", lambda input: special.bessel_k1e(input), composite=True),
     "clip_by_value": like("clamp", clip_by_value),
     "eps": like("full_like", lambda input: torch.full_like(input, torch.finfo(input.dtype).eps)),
+    "hardswish": _with_corners("hardswish", lambda input: input * (input + 3).clamp(0, 6) / 6, -3, 3),
+    "relu6": _with_corners("relu6", lambda input: input.relu().clamp(max=6), 6),
     "inv": like("reciprocal"),
     "invert": like("bitwise_not"),
     "population_count": like("bitwise_not", population_count),

@@ -86,7 +86,8 @@ def max_pool2d(
     return_indices: bool = False,
     ceil_mode: bool = False,
 ) -> Any:
-    return functional.max_pool2d(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)
+    pair = functional.max_pool2d_with_indices(input, kernel_size, stride, padding, dilation, ceil_mode)
+    return pair if return_indices else pair[0]
 
 
 def interpolate(

@@ -20,13 +20,13 @@ from bench_functions.mindspore_ops.rows import (
     axes,
     beside,
     cast,
-    complex_if_recorded,
     like,
     plain,
     redefined,
     same,
     spread,
 )
+from bench_functions.mindspore_ops.variants import complex_if_recorded
 from bench_functions.mint.adapters import adapted, by_keyword, converted
 from bench_functions.pytorch.linalg import FFT, LINALG
 from bench_functions.pytorch.rows import derive
@@ -79,6 +79,8 @@ def matrix_norm(input: Tensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: b
 
 
 def svd(input: Tensor, full_matrices: bool = False, compute_uv: bool = True) -> Any:
+    if full_matrices and compute_uv and input.shape[-1] != input.shape[-2]:
+        input = input.detach()  # the vectors that complete a basis are open, and so is their gradient
     u, s, v_transposed = linalg.svd(input, full_matrices=full_matrices)
     return (s, u, v_transposed.mH) if compute_uv else s
 

@@ -8,9 +8,10 @@ from torch.nn import functional
 
 from bench_functions import canonical
 from bench_functions.api import Table
-from bench_functions.arguments import TARGET, Arg
+from bench_functions.arguments import INPUT, TARGET, Arg
 from bench_functions.constraints import class_targets
 from bench_functions.mindspore_ops.rows import like, plain, redefined, same
+from bench_functions.mindspore_ops.variants import either
 from bench_functions.mint.adapters import Step, adapted, by_keyword, constant, wide
 
 
@@ -20,7 +21,7 @@ def _reordered(name: str, parameters: str, *steps: Step) -> Table:
 
 
 def _reduced(losses: Tensor, reduction: str) -> Tensor:
-    return {"none": torch.clone, "mean": torch.mean, "sum": torch.sum}[reduction](losses)
+    return losses if reduction == "none" else losses.mean() if reduction == "mean" else losses.sum()
 
 
 def cross_entropy(
@@ -65,6 +66,14 @@ def kl_div(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
     return losses.sum() / len(input) if reduction == "batchmean" else _reduced(losses, reduction)
 
 
+def binary_cross_entropy(input: Tensor, target: Tensor, weight: Any = None, reduction: str = "mean") -> Tensor:
+    """The CPU kernel keeps a logarithm finite by adding 1e-12; its gradient is torch's."""
+    guarded = -target * (input + 1e-12).log() - (1 - target) * (1 - input + 1e-12).log()
+    plain_losses = functional.binary_cross_entropy(input, target, reduction="none")
+    losses = guarded.detach() + (plain_losses - plain_losses.detach())
+    return _reduced(losses if weight is None else losses * weight.detach(), reduction)
+
+
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     """`eps` bounds the product of the norms, where torch bounds each."""
     return (x1 * x2).sum(dim) / (x1.norm(dim=dim) * x2.norm(dim=dim)).clamp(min=eps)
@@ -80,8 +89,8 @@ def triplet_margin_loss(
     swap: bool = False,
     reduction: str = "mean",
 ) -> Tensor:
-    points = (point.movedim(min(1, point.ndim - 1), -1) for point in (anchor, positive, negative))
-    return functional.triplet_margin_loss(*points, plain(margin), p, eps, swap, reduction=reduction)
+    anchor, positive, negative = (point.movedim(min(1, point.ndim - 1), -1) for point in (anchor, positive, negative))
+    return functional.triplet_margin_loss(anchor, positive, negative, plain(margin), p, eps, swap, reduction=reduction)
 
 
 def ctc_loss(
@@ -94,9 +103,11 @@ def ctc_loss(
     zero_infinity: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The second output is the forward pass's table, of which only a part is defined."""
-    lengths = list(plain(input_lengths)), list(plain(target_lengths))
-    loss = functional.ctc_loss(log_probs, targets.long(), *lengths, blank, reduction, zero_infinity)
-    return loss, log_probs.new_zeros(log_probs.shape[1], len(log_probs), 2 * max(lengths[1]) + 1)
+    input_lengths, target_lengths = list(plain(input_lengths)), list(plain(target_lengths))
+    loss = functional.ctc_loss(
+        log_probs, targets.long(), input_lengths, target_lengths, blank, reduction, zero_infinity
+    )
+    return loss, log_probs.new_zeros(log_probs.shape[1], len(log_probs), 2 * max(target_lengths) + 1)
 
 
 def ctc_greedy_decoder(inputs: Tensor, sequence_length: Tensor, merge_repeated: bool = True) -> tuple[Tensor, ...]:
@@ -117,7 +128,12 @@ TABLE: Table = {
     "ctc_greedy_decoder": like("sum", ctc_greedy_decoder, data_shaped=True),
     "ctc_loss": like("ctc_loss", ctc_loss, canonical=canonical.only(0), data_shaped=True),
     **same("gaussian_nll_loss huber_loss"),
-    **_reordered("binary_cross_entropy", "input target weight reduction", _FIXED_WEIGHTS),
+    "binary_cross_entropy": either(
+        like("binary_cross_entropy", binary_cross_entropy, composite=True),
+        _reordered("binary_cross_entropy", "input target weight reduction", _FIXED_WEIGHTS)["binary_cross_entropy"],
+        lambda call: ((INPUT(call) < 1e-5) | (INPUT(call) >= 1)).any(),
+        "the logarithm of 0 counts as -100, as in torch",
+    ),
     **_reordered("binary_cross_entropy_with_logits", "input target weight pos_weight reduction", _FIXED_WEIGHTS),
     **_reordered("multi_margin_loss", "input target p margin weight reduction", _FIXED_WEIGHTS, wide(TARGET)),
     **_reordered("multilabel_margin_loss", "input target reduction", wide(TARGET)),

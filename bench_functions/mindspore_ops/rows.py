@@ -1,13 +1,12 @@
 """Derives MindSpore's rows from torch's facts, and the argument handling that its references share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bench_functions.api import Api, Arguments, Reading, Recorded, Table
-from bench_functions.arguments import tensors
+from bench_functions.api import Api, Table
 from bench_functions.pytorch import FACTS, NN_FACTS
 from bench_functions.pytorch.rows import derive
 
@@ -28,20 +27,6 @@ def like(name: str, reference: Function | None = None, **facts: Any) -> Api:
 def redefined(**references: Function) -> Table:
     """APIs that share their name and facts with torch's, but not their signature or meaning."""
     return {name: like(name, reference) for name, reference in references.items()}
-
-
-def complex_if_recorded(row: Api) -> Api:
-    """Of a complex input, some CPU kernels return even the real results in its dtype."""
-
-    def widened(*args: Any, **kwargs: Any) -> Any:
-        outputs = tensors(row.reference(*args, **kwargs))
-        return tuple(output.to(output.dtype.to_complex()) for output in outputs)
-
-    def restore(arguments: Arguments, recorded: Sequence[Recorded]) -> list[Reading]:
-        is_complex = bool(recorded) and all(output.dtype.is_complex for output in recorded)
-        return [Reading(arguments, api=derive(row, reference=widened) if is_complex else None)]
-
-    return derive(row, restore=restore)
 
 
 def plain(value: Any) -> Any:

@@ -61,6 +61,13 @@ bessel_k0e = _with_slopes(_k0e, lambda x: _k0e(x) - _k1e(x))
 bessel_k1e = _with_slopes(_k1e, lambda x: _k1e(x) * (1 - 1 / x) - _k0e(x))
 
 
+def polygamma(n: int, input: Tensor) -> Tensor:
+    """Torch's first order is good to 1e-9 only; Hurwitz's zeta gives every digit."""
+    if n != 1:
+        return torch.polygamma(n, input)
+    return torch.where(input > 0, special.zeta(2, input.where(input > 0, 1)), input.polygamma(1))
+
+
 def _by_shape(a: Tensor, x: Tensor) -> Tensor:
     """The derivative of igamma by `a` has no closed form. Differences of the smaller tail keep their digits."""
     dtype, a, x = a.dtype, a.double(), x.double()

@@ -68,7 +68,8 @@ def crop_and_resize(
     places, inside = [], []
     for axis, (count, size) in enumerate(zip(crop_size, image.shape[1:3], strict=True)):
         steps = beside(pictures, [step / (count - 1) for step in range(count)] if count > 1 else [0.5])
-        place = torch.lerp(*beside(pictures, boxes[:, axis::2, None]).unbind(1), steps).unsqueeze(2 - axis) * (size - 1)
+        start, end = beside(pictures, boxes[:, axis::2, None]).unbind(1)
+        place = start.lerp(end, steps).unsqueeze(2 - axis) * (size - 1)
         inside.append((place >= 0) & (place <= size - 1))
         places.append((place + 0.5).floor().detach() if method == "nearest" else place)
     return _sampled(pictures, *places).movedim(1, -1).where((inside[0] & inside[1]).unsqueeze(-1), extrapolation_value)

@@ -53,7 +53,8 @@ def parse(line):
             [owner, *args],
             kwargs,
         )
-    return f"{'Mint' if owner is mint else 'Functional'}.{name}", getattr(owner, name), args, kwargs
+    family = {ops: "Functional", mint: "Mint", mint.nn.functional: "MintFunctional"}[owner]
+    return f"{family}.{name}", getattr(owner, name), args, kwargs
 
 
 def to_torch(value):

@@ -115,9 +115,9 @@ def _numbers(text):
 
 
 def test_the_documented_examples_agree_with_the_references(monkeypatch):
-    names = sorted((mindspore_ops.TABLE | mindspore_tensor.TABLE).keys() - LEFT_OUT)
+    names = {f"Functional.{name}" for name in mindspore_ops.ROWS} | mindspore_tensor.TABLE.keys()
     compared, failures = [], []
-    for name in names:
+    for name in sorted(names - LEFT_OUT):
         ms.ms_memory_recycle()
         try:
             compared += _run_examples(name, monkeypatch)
@@ -142,6 +142,11 @@ def test_a_method_that_differs_by_backend_has_a_reading_for_each(name, kwargs, o
     readings = lookup("mindspore", f"Tensor.{name}").restore(arguments, [])
     results = [flatten(reading.api.reference(*arguments.args, **kwargs))[0] for reading in readings]
     torch.testing.assert_close(results, [torch.tensor(on_cpu), torch.tensor(on_ascend)])
+
+
+def test_trigamma_has_the_digits_of_float64():
+    result = lookup("mindspore", "Functional.polygamma").reference(1, torch.ones((), dtype=torch.float64))
+    assert result.item() == pytest.approx(torch.pi**2 / 6, rel=1e-14)
 
 
 @pytest.mark.parametrize("recorded", [torch.float16, torch.float32])
