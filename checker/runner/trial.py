@@ -128,14 +128,14 @@ def build_trials(case: Case, api: Api) -> Iterator[Trial]:
         trial = _with_arguments(trial, reading.arguments)
         if trial.api.constrain and not any(spec.data_name for spec in specs):
             trial = trial.constrained(tensors_of(trial.arguments))
-        tensors = _as_under_autocast(trial) if case.framework != "mindspore" else tensors_of(trial.arguments)
+        tensors = _as_under_autocast(trial)
         strides = [None if origin is None else specs[origin].strides for origin in trial.origins]
         tensors = [with_strides_like(t.contiguous(), like) for t, like in zip(tensors, strides, strict=True)]
         yield replace(trial, arguments=with_tensors(trial.arguments, tensors))
 
 
 def _as_under_autocast(trial: Trial) -> list[torch.Tensor]:
-    """Autocast casts the inputs after the dumper has seen them; the output's dtype tells to what."""
+    """Autocast and MindSpore's amp cast the inputs after the dumper has seen them; the output's dtype tells to what."""
     tensors = tensors_of(trial.arguments)
     given = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
     result = next((output.dtype for output in trial.recorded if output.dtype.is_floating_point), None)

@@ -119,3 +119,9 @@ def test_the_open_signs_of_a_decomposition_do_not_fail_its_gradient(judged):
         call("Functional.svd.0", [tensor([4, 3])], [factors[0], factors[2], factors[1]], grads=factors)
     ).values()
     assert statuses(result) == ["pass", "pass"]
+
+
+def test_mindspores_amp_casts_inside_the_operator(judged):
+    half = X.astype(np.float16).astype(np.float32)
+    (result,) = judged(call("Mint.matmul.0", [X, X.T.copy()], [(half @ half.T).astype(np.float16)])).values()
+    assert result.status is Status.PASS
