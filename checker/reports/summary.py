@@ -117,6 +117,13 @@ class Summary:
         return 2 if not self.selected or self.coverage < self.run.options.min_coverage else 0
 
     @property
+    def tone(self) -> Status:
+        """The colour of the verdict, which is that of a pass only if there is nothing to look at."""
+        if self.exit_status == 1:
+            return Status.ERROR
+        return Status.WARNING if self.exit_status or self.findings else Status.PASS
+
+    @property
     def verdict(self) -> str:
         """The exit status as a sentence."""
         options = self.run.options
@@ -132,7 +139,9 @@ class Summary:
         findings = [finding for group in self.findings for finding in group.findings]
         sentence = "No new errors" if any(finding.known for finding in findings) else "No errors"
         sentence += f" in {count(self.judged, 'judged call')}."
-        return sentence + (" Warnings fail only with --strict." if any(not f.known for f in findings) else "")
+        if warned := len({finding.api for finding in findings if not finding.known}):
+            sentence += f" The warnings in {count(warned, 'API')} fail only with --strict."
+        return sentence
 
     @property
     def device(self) -> str:

@@ -24,7 +24,7 @@ def format_summary(summary: Summary, colour: bool = False) -> str:
     if hidden := summary.findings[_MOST_APIS:]:
         lines += [_shortened(f"and {count(len(hidden), 'more API')}: {', '.join(g.api for g in hidden)}"), ""]
     lines += map(one_line, _total_lines(summary))
-    lines.append(paint(summary.verdict, (Status.PASS, Status.ERROR, Status.WARNING)[summary.exit_status]))
+    lines.append(paint(summary.verdict, summary.tone))
     return "\n".join(lines)
 
 

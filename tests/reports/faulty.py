@@ -26,6 +26,11 @@ def large(x):
     return x.sum(-1) * (1.01 if broken() and x.numel() > 50_000 else 1)
 
 
+def attention(x):
+    y = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+    return y * torch.where(torch.arange(x.shape[-2]) == 299, 1.0 + broken(), 1.0)[:, None]
+
+
 def gradient(x):
     return x.exp() + (broken() * (x - x.detach()))
 
@@ -77,12 +82,30 @@ if __name__.startswith("apicheck_references"):
     from bench_functions.catalogue import lookup
     from bench_functions.registry import register
 
+    sdpa = lookup("pytorch", "Functional.scaled_dot_product_attention")
     rows = {
+        "attention": Api(lambda x: torch.from_numpy(sdpa.reference(x, x, x).numpy()), sdpa.kind, composite=True),
         "large": Api(lambda x: x.sum(-1), Kind.SUMMING),
         "order": lookup("pytorch", "Torch.sort"),
         "noise": lookup("pytorch", "Functional.dropout"),
     }
-    for kernel in (tail, rare, large, gradient, layout, special, order, overwrite, narrow, noise, error, crash, hang):
+    kernels = (
+        tail,
+        rare,
+        large,
+        attention,
+        gradient,
+        layout,
+        special,
+        order,
+        overwrite,
+        narrow,
+        noise,
+        error,
+        crash,
+        hang,
+    )
+    for kernel in kernels:
         row = rows.get(kernel.__name__, Api(torch.exp, Kind.POINTWISE))
         row = replace(row, restore=None, path=f"tests.reports.faulty.{kernel.__name__}")
         register("pytorch", f"Custom.{kernel.__name__}", row)

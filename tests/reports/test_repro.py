@@ -20,6 +20,7 @@ FAULTS = {
     "tail": "elements are wrong",
     "rare": "of 8 elements are wrong",
     "large": "elements are wrong",
+    "attention": "the worst, at [299,",  # its reference goes through NumPy, so the script holds a sample
     "gradient": "WRONG: the gradient of x0",
     "layout": "elements are wrong",
     "special": "expected nan",
@@ -87,7 +88,7 @@ def test_scripts_are_few_small_and_hold_no_paths(faulty):
     assert scripts["Custom.tail.0"] == scripts["Custom.tail.1"]
     assert "then shrunk" in scripts["Custom.tail.0"].read_text()
     for script in scripts.values():
-        assert script.stat().st_size < 16_000
+        assert script.stat().st_size < 40_000  # the dumped input alone is 240,000 bytes
         assert str(ROOT) not in script.read_text()
 
 
