@@ -114,6 +114,15 @@ class _Collective:
         return hash(self._function)
 
 
+def _with_plain_function(construct: Callable) -> Callable:
+    """For `P2POp`: a batch tells sending from receiving by the function's identity."""
+
+    def plain(operation: Any, op: Any, *args: Any, **kwargs: Any) -> None:
+        construct(operation, op._function if isinstance(op, _Collective) else op, *args, **kwargs)
+
+    return plain
+
+
 @contextmanager
 def intercepting(tracer: Tracer) -> Iterator[None]:
     _public_names()
@@ -164,6 +173,7 @@ def intercepting(tracer: Tracer) -> Iterator[None]:
         if torch.distributed.is_available():
             for name in RECEIVE_BUFFERS.keys() & vars(torch.distributed):
                 patches.set(torch.distributed, name, _Collective(tracer, name))
+            patches.set(torch.distributed.P2POp, "__init__", _with_plain_function(torch.distributed.P2POp.__init__))
             patches.set(torch.distributed.Work, "wait", tracer.wrap_wait(torch.distributed.Work.wait))
         torch._C._push_on_torch_function_stack(mode)
         yield
