@@ -83,7 +83,7 @@ def _saturation(pattern: Pattern) -> str:
     if dtype.is_floating_point:
         bounds = {sign * torch.finfo(kind).max for kind in (dtype, torch.float16) for sign in (1, -1)}
     else:
-        bounds = {torch.iinfo(dtype).max, torch.iinfo(dtype).min} - {0}
+        bounds = {float(bound) for bound in (torch.iinfo(dtype).max, torch.iinfo(dtype).min) if bound}
     stuck = torch.isin(wrong.tested, torch.tensor(list(bounds), dtype=torch.float64)) & (wrong.bench / wrong.tested > 1)
     if _mostly(stuck):
         return f"saturation at the dtype's maximum: values stop at {wrong.tested[stuck].abs().max():.6g}"
