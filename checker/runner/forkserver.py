@@ -98,15 +98,14 @@ def _preload(with_mindspore: bool) -> None:
 
 
 def _become_worker(descriptor: int) -> None:
+    connection = Connection(descriptor)  # open until the exit, so that the exit status is this process's own
     try:
-        silence = os.open(os.devnull, os.O_WRONLY)
-        if not os.environ.get("APICHECK_WORKER_LOG"):
-            os.dup2(silence, 1)
-            os.dup2(silence, 2)
-        else:
-            os.dup2(os.open(os.environ["APICHECK_WORKER_LOG"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), 2)
-            os.dup2(2, 1)
-        import_module("checker.runner.worker").serve(Connection(descriptor))
+        log = os.open(
+            os.environ.get("APICHECK_WORKER_LOG") or os.devnull, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
+        )
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        import_module("checker.runner.worker").serve(connection)
     except EOFError:
         pass
     except BaseException:
