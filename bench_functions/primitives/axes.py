@@ -1,6 +1,7 @@
 """Primitives whose attributes are axes, transpositions or small constants."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import combinations, product
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bench_functions.api import Api, Arguments, Recorded, Table
+from bench_functions.api import Api, Arguments, Reading, Recorded, Table
 from bench_functions.arguments import tensors
 from bench_functions.mindspore_ops.rows import axes, like, plain, spread
 from bench_functions.primitives.attributes import Attributes, bound, guessed, inferred
@@ -148,6 +149,17 @@ def _bias_add(x: Tensor, bias: Tensor, data_format: str = "NCHW") -> Tensor:
     return x + (bias if data_format == "NHWC" else bias.reshape(-1, *[1] * (x.dim() - 2)))
 
 
+_BIAS_ADD = guessed(like("add", _bias_add, restore=None), "data_format", "NCHW", "NHWC", complete=True, tried=True)
+
+
+def _in_one_dtype(arguments: Arguments, outputs: Outputs) -> Sequence[Reading]:
+    """BiasAdd refuses mixed dtypes, so where the dump shows them, mixed precision has cast them since."""
+    if outputs and len({x.dtype for x in arguments.args}) > 1:
+        arguments = Arguments([x.to(outputs[0].dtype) for x in arguments.args], arguments.kwargs)
+    assert _BIAS_ADD.restore
+    return _BIAS_ADD.restore(arguments, outputs)
+
+
 def _parts(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
     return _every_axis(output_num=[len(outputs)])(arguments, outputs)
 
@@ -221,7 +233,7 @@ TABLE: Table = {
         _every_axis(),
         tried=True,
     ),
-    "BiasAdd": guessed(like("add", _bias_add, restore=None), "data_format", "NCHW", "NHWC", complete=True, tried=True),
+    "BiasAdd": replace(_BIAS_ADD, restore=_in_one_dtype),
     "L2Normalize": inferred(
         like("normalize", _unit_vectors), "axis", _every_axis(epsilon=(1e-4, 1e-12)), complete=False
     ),

@@ -11,6 +11,7 @@ from bench_functions.api import Api, Kind, Table
 from bench_functions.fusion.signatures import spelled
 from bench_functions.mindspore_ops.rows import like, plain
 from bench_functions.primitives.attributes import bound
+from bench_functions.pytorch.rows import derive
 
 FUNCTIONS = mindspore_ops.TABLE | mint.TABLE | mindspore_tensor.TABLE | fusion.MINDSPORE
 OPS = {name.removeprefix("Functional."): row for name, row in FUNCTIONS.items() if name.startswith("Functional.")}
@@ -22,7 +23,7 @@ _AS_OPS = """
     Expm1 Eye FastGeLU Fill Flatten Floor FloorDiv FloorMod GatherD GatherNd Greater GreaterEqual HSigmoid=hardsigmoid
     HSwish=hardswish Hypot Identity Imag Inv Invert IsFinite IsInf IsNan Lerp Less LessEqual Lgamma Log Log1p LogicalAnd
     LogicalNot LogicalOr LogicalXor MaskedFill MaskedSelect Maximum Minimum Mish Mod=fmod MoeTokenPermute
-    MoeTokenUnpermute Mul Neg NonZero NotEqual Ones OnesLike PReLU Pow Rank ReLU ReLU6 Real RealDiv=div Reciprocal
+    MoeTokenUnpermute Mul Neg NonZero NotEqual Ones OnesLike Pow Rank ReLU ReLU6 Real RealDiv=div Reciprocal
     Reshape RotaryPositionEmbedding Round Rsqrt ScatterNd SeLU Select Shape SiLU Sigmoid Sign Sin Sinh Size Slice
     Softplus Softsign Sqrt Square Sub Swiglu Tan Tanh TensorScatterAdd TensorScatterSub TensorScatterUpdate Tile
     Transpose Trunc Unique UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentSum Xdivy Xlogy Zeros ZerosLike
@@ -79,5 +80,6 @@ TABLE: Table = {
     "DivNoNan": like("div", _divide_or_zero, restore=None),
     "FillV2": Api(lambda shape, value: torch.as_tensor(value).expand(plain(shape)), Kind.EXACT),
     "GeLU": bound(OPS["gelu"], lambda input: (input, "tanh")),
+    "PReLU": derive(OPS["prelu"], autocast=True),
     "SquaredDifference": like("sub", lambda x, y: (x - y) ** 2, composite=True),
 }

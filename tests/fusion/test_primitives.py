@@ -180,6 +180,13 @@ def test_every_row_names_a_primitive_and_no_attribute_goes_unnoticed():
         assert row.restore or not attributes, key
 
 
+def test_what_mixed_precision_casts_is_flagged():
+    names = {kind.__name__ for kind in ms.train.amp.AMP_AUTO_WHITE_LIST}
+    assert not [name for name in names if f"Primitive.{name}" in TABLE and not TABLE[f"Primitive.{name}"].autocast]
+    promoted = readings("BiasAdd", [IMAGE.half(), x(4)], [IMAGE])[0].arguments.args
+    assert [tensor.dtype for tensor in promoted] == [torch.float32] * 2
+
+
 def test_only_a_complete_search_makes_a_mismatch_certain():
     softmax = readings("Softmax", [CUBE], [CUBE])
     assert [reading.certain for reading in softmax] == [False, False, False, True]
