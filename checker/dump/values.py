@@ -97,6 +97,8 @@ class Decoder:
         return dtype
 
     def _shape(self, sizes: Any) -> tuple[int, ...]:
+        if type(sizes) is list:  # some tools rewrite 2 as 2.0
+            sizes = [int(size) if type(size) is float and size.is_integer() else size for size in sizes]
         if type(sizes) is not list or not all(type(size) is int and 0 <= size < 2**63 for size in sizes):
             raise OddValue("a tensor has no shape" if sizes is None else f"a tensor's shape is {_show(sizes)}")
         if len(sizes) > MAX_RANK:
