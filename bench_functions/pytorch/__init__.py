@@ -28,6 +28,10 @@ OPERATORS = {
     "sub": "sub",
     "truediv": "div",
 }
+# Operators that libraries call through `torch.ops.aten`, where they have the signature of the function.
+_ATEN = """abs add addmm amax baddbmm bmm cat clamp clone convolution cos cumsum div embedding eq exp gather ge gt
+    index_put index_put_ index_select le log lt masked_fill matmul mean mm mul native_layer_norm ne neg permute pow relu
+    reshape rsqrt scatter_add select sigmoid sin sqrt squeeze stack sub sum t tanh transpose unsqueeze where"""
 
 
 def _bound(namespace: Any, facts: Table) -> Table:
@@ -95,6 +99,7 @@ def table() -> Table:
         "Torch": functions,
         "Tensor": _methods(),
         "Functional": _bound(functional, NN_FACTS) | {n: row for n, row in NN_FACTS.items() if row.restore},
+        "Aten": {name: functions[name] for name in _ATEN.split()} | {"index": indexing.ATEN_INDEX},
         "VF": {name: row for name, row in functions.items() if name.startswith(("gru", "lstm", "rnn_"))},
     }
     return {f"{prefix}.{name}": row for prefix, rows in groups.items() for name, row in rows.items()}

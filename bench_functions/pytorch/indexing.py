@@ -163,3 +163,16 @@ def _reads(arguments: Arguments, recorded: Sequence[Recorded]) -> list[Reading]:
 
 
 FACTS["__getitem__"] = replace(_GETITEM, restore=_reads)
+
+
+def _aten_index(input: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    return input[tuple(slice(None) if index is None else index for index in indices)]
+
+
+def _aten_readable(arguments: Arguments, generator: Generator) -> None:
+    """Here None stands for a whole axis."""
+    key = tuple(slice(None) if index is None else index for index in _items(arguments))
+    _readable(Arguments([INPUT(arguments), key]), generator)
+
+
+ATEN_INDEX = replace(_GETITEM, reference=_aten_index, constrain=_aten_readable, data_shaped=True)

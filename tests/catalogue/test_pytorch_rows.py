@@ -46,6 +46,8 @@ REPLAYED = [
     ("Tensor.masked_scatter_", [X, mask(6), t(8)], [X]),
     ("Tensor.__le__", [index(5, high=4), index(5, high=4)], [mask(5, 5)]),
     ("Tensor.__rfloordiv__", [index(40, high=1), 7], [index(40, high=7)]),
+    ("Aten.index", [X, [None, index(9, high=50)]], [t(4, 9)]),
+    ("Aten.addmm", [t(4), X, t(6, 4)], [t(4, 4)]),
     ("Tensor.stride", [X], [6, 1]),
     ("Tensor.numpy", [X], [X]),
     ("Tensor.__bool__", [mask()], [True]),
