@@ -137,7 +137,7 @@ def test_the_verdicts_are_the_local_ones_although_a_node_dies(network, dump, tmp
         assert run.wait(300) == 1
     assert tables(tmp_path / "ray") == tables(tmp_path / "local")
     assert [row[1] for row in tables(tmp_path / "ray")[1][:7]] == ["SKIP", "error", *["pass"] * 5]
-    assert (tmp_path / "ray" / "repro" / "step0_rank0_Mint.neg.0.py").exists()
+    assert len({(tmp_path / run / "repro/step0_rank0_Mint.neg.0.py").read_text() for run in ("local", "ray")}) == 1
 
 
 def test_the_service_on_the_cluster_and_on_a_public_address(network, dump, tmp_path):
@@ -152,6 +152,9 @@ def test_the_service_on_the_cluster_and_on_a_public_address(network, dump, tmp_p
 
         assert "token" in curl("/jobs")["detail"]
         signed = ("-H", f"Authorization: Bearer {token}")
+        unwanted = f"/jobs/{curl('/jobs?path=step1', '-X', 'POST', *signed)['id']}"
+        until(lambda: curl(unwanted, *signed)["progress"]["done"])
+        assert curl(f"{unwanted}/cancel", "-X", "POST", *signed)["state"] == "cancelled"
         job = curl("/jobs?path=.&include=Mint.neg&include=Mint.sin.0", "-X", "POST", *signed)
         counts = curl(f"/jobs/{job['id']}?wait=200", *signed)["result"]["counts"]
         assert (counts["pass"], counts["error"]) == (2, 1)
