@@ -117,15 +117,28 @@ with checker.record(sys.argv[1], model, task="tensor"):
     found = step()
 assert all((a.asnumpy() == b.asnumpy()).all() for a, b in zip(found[1], step()[1]))
 """
+NATIVE = """
+import sys, mindspore as ms, checker
+with checker.record(sys.argv[1]):
+    ms.grad(lambda x: (x.exp() * 3).sum())(ms.ops.ones(2))
+"""
 
 
 @pytest.mark.skipif("ADAPTER_PYTHON" not in os.environ, reason="ADAPTER_PYTHON does not name a Python with MSAdapter")
-def test_msadapter(tmp_path):
+def test_msadapter_and_the_older_mindspore_under_it(tmp_path):
     subprocess.run([os.environ["ADAPTER_PYTHON"], "-c", ADAPTER, tmp_path], cwd=Path(__file__).parents[2], check=True)
+    subprocess.run([os.environ["ADAPTER_PYTHON"], "-c", NATIVE, tmp_path], cwd=Path(__file__).parents[2], check=True)
+    native = {call.name: call for call in read_dump(tmp_path / "step1/rank0/dump.json").calls}
+    assert native["Tensor.exp.0"].grad_outputs[0].max == 3
     run = checker.check(tmp_path / "step0", tmp_path / "results")
     assert run.framework == "mindtorch"
     apis = ("Functional.linear", "Functional.layer_norm", "Functional.relu", "Tensor.__mul__", "Torch.sum")
     assert [(row.api, row.result.forward.status.value) for row in run.rows] == [(api, "pass") for api in apis]
+
+
+def test_a_point_to_point_operation_accepts_the_replaced_functions(tmp_path):
+    with checker.record(tmp_path, framework="mindspore"):
+        assert mint.distributed.P2POp(mint.distributed.isend, random(2).neg(), 0).op.__name__ == "isend"
 
 
 def test_arguments(tmp_path):

@@ -36,8 +36,8 @@ class MindSpore(Framework):
     def requires_grad(self, tensor: Any) -> bool:
         if isinstance(tensor, ms.Parameter):
             return tensor.requires_grad
-        # Older versions do not say; a hook on a tensor without a gradient is then never called.
-        return getattr(tensor, "_requires_grad", True)
+        # In 2.7 the flag does not follow the graph; a hook on a tensor without a gradient is simply never called.
+        return tensor._requires_grad if hasattr(ms.Tensor, "_grad_node") else True
 
     def rank(self) -> int | None:
         return get_rank() if GlobalComm.INITED else None

@@ -93,7 +93,9 @@ class MindSporeInstrument(Instrument):
         for name in RECEIVE_BUFFERS.keys() & vars(home):
             function = getattr(home, name)
             wrappers[id(function)] = tracer.wrap(f"{prefix}.{name}", function, tracer.call_collective)
-            patches.set(home, name, wrappers[id(function)])
+            # Also where it is defined: `P2POp` accepts only the `isend` and `irecv` that it finds there.
+            for holder in {home, sys.modules[function.__module__]}:
+                patches.set(holder, name, wrappers[id(function)])
         patches.set(comm_func.CommHandle, "wait", tracer.wrap_wait(comm_func.CommHandle.wait))
         for name in dir(ms.Tensor):
             method = inspect.getattr_static(ms.Tensor, name)
