@@ -185,7 +185,7 @@ class Trace:
 
 
 def _badness(leaf: Leaf) -> tuple[bool, float]:
-    return leaf.differs, max(leaf.distance.error, leaf.distance.peak) if leaf.distance else -1
+    return leaf.differs, leaf.error if leaf.distance else -1
 
 
 def _how_far(leaf: Leaf) -> str:

@@ -5,6 +5,7 @@ import re
 from collections import deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from checker.analysis.compare.distance import Distance, distance
@@ -35,6 +36,7 @@ class Leaf:
     golden: TensorSpec | None
     golden_slot: str = ""
     distance: Distance | None = None
+    error: float = 0.0  # the larger of the distance's two
     differs: bool = False
 
 
@@ -75,6 +77,8 @@ def tensor_slots(record: Record, outputs: bool) -> list[tuple[str, TensorSpec]]:
 
 def _pair(targets: list[tuple[str, TensorSpec]], goldens: list[tuple[str, TensorSpec]], in_order: bool) -> list[Leaf]:
     """By shape, since frameworks order their arguments and gradients differently; `in_order` pairs what is left."""
+    if [spec.shape for _, spec in targets] == [spec.shape for _, spec in goldens]:
+        return [Leaf(ours[0], ours[1], theirs[1], theirs[0]) for ours, theirs in zip(targets, goldens, strict=True)]
     spare = dict(enumerate(goldens))
     leaves = [Leaf(slot, spec, None) for slot, spec in targets]
     tests = [lambda a, b: a.shape == b.shape, lambda a, b: sorted(a.shape) == sorted(b.shape)]
@@ -108,11 +112,8 @@ class Judge:
         found = Comparison(record, golden, inputs)
         found.outputs = _pair(tensor_slots(record, True), tensor_slots(golden, True), not record.backward)
         defined = {id(spec) for spec in record.outputs} if self._comparable(record, golden) else set()
-        for leaf in (*inputs, *(leaf for leaf in found.outputs if id(leaf.target) in defined)):
-            if leaf.target and leaf.golden:
-                leaf.distance = self._distance(leaf.target, leaf.golden, not record.backward)
-        errors = [max(leaf.distance.error, leaf.distance.peak) for leaf in found.outputs if leaf.distance]
-        found.input_error = max((_error(leaf) for leaf in inputs if leaf.distance), default=0.0)
+        errors = self._measure([leaf for leaf in found.outputs if id(leaf.target) in defined], record)
+        found.input_error = max(self._measure(inputs, record), default=0.0)
         if record.backward:
             found.input_error = max(found.input_error, self._forward_errors.get(record.call.name, 0.0))
         elif worst := max((found.input_error, *errors)):
@@ -121,6 +122,12 @@ class Judge:
         if found.input_error or found.output_error:
             self._judge(found)
         return found
+
+    def _measure(self, leaves: list[Leaf], record: Record) -> list[float]:
+        for leaf in leaves:
+            if leaf.target and leaf.golden and (found := self._distance(leaf.target, leaf.golden, not record.backward)):
+                leaf.distance, leaf.error = found, max(found.error, found.peak)
+        return [leaf.error for leaf in leaves if leaf.distance]
 
     def _distance(self, target: TensorSpec, golden: TensorSpec, masks: bool) -> Distance | None:
         found = distance(target, golden, self._folders, masks)
@@ -144,7 +151,7 @@ class Judge:
         arrived = False
         for leaf in found.inputs:
             if leaf.distance and leaf.target:
-                leaf.differs = _error(leaf) > max(tolerance, _GROWTH * recent)
+                leaf.differs = leaf.error > max(tolerance, _GROWTH * recent)
                 arrived |= leaf.differs and _key(leaf.target) not in self._made
         known = [leaf.distance for leaf in found.inputs if leaf.distance]
         is_sampled = found.input_error and not all(each.metrics for each in known)
@@ -152,10 +159,10 @@ class Judge:
         noise = max(found.input_error, recent) if is_sampled or is_blind else found.input_error
         beyond, errors = False, [0.0]
         for leaf in found.outputs:
-            if leaf.distance and leaf.target and _error(leaf):
+            if leaf.distance and leaf.target and leaf.error:
                 # A module's results are often those of a call inside it, which has been judged.
                 judged = self._made.get(_key(leaf.target)) if record.is_module else None
-                error = _error(leaf) * _significance(found, leaf.target, leaf.distance) if judged is None else judged
+                error = leaf.error * _significance(found, leaf.target, leaf.distance) if judged is None else judged
                 self._made[_key(leaf.target)] = error
                 leaf.differs = error > tolerance
                 errors.append(error)
@@ -195,16 +202,13 @@ class Judge:
         return max(map(_tolerance, self._dtypes if found.record.is_module else dtypes), default=0.0)
 
 
+@cache
 def _tolerance(dtype: str) -> float:
     return _TOLERANCES.get(dtype) or _HALF_ROUNDINGS * EPSILONS.get(dtype, 0)
 
 
-def _error(leaf: Leaf) -> float:
-    return max(leaf.distance.error, leaf.distance.peak) if leaf.distance else 0.0
-
-
 def _key(spec: TensorSpec) -> Hashable:
-    return str(spec.min), str(spec.max), spec.checksum if spec.min is None else None
+    return spec.checksum if spec.min is None else (spec.min, spec.max) if spec.min == spec.min else "nan"
 
 
 def _holds_true_gradients(call: Call) -> bool:
