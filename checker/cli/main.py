@@ -20,7 +20,7 @@ COMMANDS = {
     "diff": "show what was fixed and what broke between two runs",
     "overflow": "find where NaN or infinity first appears in a dump",
     "compare": "find where two dumps begin to differ",
-    "graph": "draw the modules and calls of a dump",
+    "graph": "draw the backward graph of a dump",
     "config": "compare the settings of two training jobs",
     "checkpoints": "compare two checkpoints",
 }

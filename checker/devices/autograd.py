@@ -17,6 +17,7 @@ def strided_copy(tensor: torch.Tensor, device: torch.device | str = "cpu") -> to
 def _plain(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
+    value = value.clone() if value._is_zerotensor() else value  # autograd's zeros that have no memory
     return value.detach().cpu().to_dense().resolve_conj().resolve_neg()
 
 

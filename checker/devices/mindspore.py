@@ -26,6 +26,7 @@ _NO_KERNEL = re.compile(
     r"The kernel \w+ unregistered|Create kernelmod for op \w+ failed|Not found op \w+ on device"
     r"|is not supported on this device|Unsupported op \[|Not implement exception|bprop not defined"
     r"|Unsupported data type|does not support this kernel data type|must be a type of|KernelMod Init Failed"
+    r"|There is no branch to go|should not come here for"
     r"|(?i:not supported|not support\b|only supports?\b|is not implemented)"
 )
 
