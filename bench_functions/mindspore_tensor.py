@@ -232,7 +232,7 @@ _METHODS: Table = {
     "argmin_with_value": _with_value("min"),
     "astype": like("to", to),
     "choose": like("gather", choose, constrain=None),
-    "copy": _COPY,
+    **dict.fromkeys(("asnumpy", "copy", "numpy", "value"), _COPY),
     "copy_": like("copy_", lambda input, src, non_blocking=False: beside(input, src).expand_as(input).clone()),
     "diag": either(
         like("diag", lambda input, diagonal=0: input.diag(diagonal) if diagonal else shapes.diag(input)),
@@ -283,6 +283,7 @@ _METHODS: Table = {
         ROWS["std"],
     ),
     "take": like("take", take, constrain=indices_in_range(Arg(1, "indices"), size_along(Arg(2, "dim")), negative=True)),
+    "tolist": like("item", Tensor.tolist),
     "var": overloaded(_has_torch_keywords, _corrected("var", 1), ROWS["var"]),
     "where": like("clone", lambda input, condition, other: indexing.where(condition, input, other)),
     "zero_": like("zero_", torch.zeros_like),

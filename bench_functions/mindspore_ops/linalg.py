@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, linalg
 
 from bench_functions import canonical
-from bench_functions.api import Api, Kind, Table
+from bench_functions.api import Api, Arguments, Kind, Table
 from bench_functions.arguments import Arg, is_integer
 from bench_functions.constraints import (
     all_of,
@@ -107,6 +107,11 @@ def stft(
     if return_complex is None:
         return_complex = input.is_complex() or window.is_complex()
     return output if return_complex else torch.view_as_real(output)
+
+
+def _as_complex(_: Arguments, outputs: list[Any]) -> list[Any]:
+    """A part that is 0 by symmetry has the error of the whole number."""
+    return [output if output.is_complex() else torch.view_as_complex(output.contiguous()) for output in outputs]
 
 
 def _offsets(input: Tensor) -> Tensor:
@@ -213,7 +218,7 @@ TABLE: Table = {
     ),
     "pinv": adapted(LINALG["pinv"], converted(plain, Arg(None, "atol"), Arg(None, "rtol"))),
     "slogdet": complex_if_recorded(like("slogdet")),
-    "stft": like("sum", stft),
+    "stft": like("sum", stft, canonical=_as_complex),
     "svd": complex_if_recorded(like("svd", svd, canonical=canonical.svd_factors(u=1, s=0))),
     "tensor_dot": like("tensordot", tensor_dot),
     "vecdot": like("dot", lambda input, other, *, dim=-1: (input.conj() * other).sum(dim)),

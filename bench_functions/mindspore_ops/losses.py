@@ -11,7 +11,7 @@ from bench_functions.api import Table
 from bench_functions.arguments import INPUT, TARGET, Arg
 from bench_functions.constraints import class_targets
 from bench_functions.mindspore_ops.rows import like, plain, redefined, same
-from bench_functions.mindspore_ops.variants import either
+from bench_functions.mindspore_ops.variants import complex_if_recorded, either
 from bench_functions.mint.adapters import Step, adapted, by_keyword, constant, wide
 
 
@@ -139,7 +139,7 @@ TABLE: Table = {
     **_reordered("multilabel_margin_loss", "input target reduction", wide(TARGET)),
     **_reordered("cosine_embedding_loss", "input1 input2 target margin reduction"),
     **_reordered("hinge_embedding_loss", "input target margin reduction"),
-    **_reordered("l1_loss", "input target reduction"),
+    "l1_loss": complex_if_recorded(_reordered("l1_loss", "input target reduction")["l1_loss"]),
     **_reordered("margin_ranking_loss", "input1 input2 target margin reduction"),
     **_reordered("mse_loss", "input target reduction"),
     **_reordered("multilabel_soft_margin_loss", "input target weight reduction"),
