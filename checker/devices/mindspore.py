@@ -61,14 +61,15 @@ def _download(value: Any) -> Any:
         return value.item() if isinstance(value, np.generic) else value
     if value.dtype == ms.bfloat16:
         return _download(value.float()).bfloat16()
-    return torch.from_numpy(np.require(value.asnumpy(), requirements="CW"))
+    return torch.from_numpy(np.require(value.asnumpy(), requirements=("C", "W")))
 
 
 class _MindSporeExecution:
     def __init__(
         self, function: Callable[..., Any], arguments: Arguments, leaves: list[Any], wanted: Sequence[int], writes: bool
     ) -> None:
-        self._leaves, self._wanted, self._results = leaves, wanted, []
+        self._leaves, self._wanted = leaves, wanted
+        self._results: list[Any] = []
         self._differentiable: list[int] = []
 
         def call(*variables: Any) -> Any:

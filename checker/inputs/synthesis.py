@@ -30,7 +30,7 @@ def _integers(spec: TensorSpec, dtype: torch.dtype, count: int, random: np.rando
         for bound, default in ((spec.min, 0), (spec.max, 1))
     )
     if high == low + 1 and spec.mean is not None:
-        pool = low + (random.random(min(count, POOL)) < spec.mean - low).astype(np.int64)
+        pool = np.where(random.random(min(count, POOL)) < spec.mean - low, high, low)
     else:
         pool = random.integers(low, high, min(count, POOL), endpoint=True)
     values = _fill(torch.from_numpy(pool).to(dtype), count, random)

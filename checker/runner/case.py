@@ -8,6 +8,7 @@ from typing import Any
 from checker.dump.dtypes import ITEM_SIZES
 from checker.dump.model import Call, Value, tensor_specs
 from checker.options import Options
+from checker.records import CaseResult, SkipReason, Verdict
 from checker.runner.collectives import Exchange
 
 Step = tuple[str, str]  # a device call: its probe ("" for the plain call) and its direction
@@ -28,6 +29,10 @@ class Case:
     @property
     def has_backward(self) -> bool:
         return self.call.grad_outputs is not None or self.call.backward_problem is not None
+
+    def unjudged(self, reason: SkipReason, message: str) -> CaseResult:
+        verdict = Verdict.skip(reason, message)
+        return CaseResult(verdict, verdict if self.has_backward else None)
 
     @property
     def memory(self) -> int:

@@ -4,17 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from checker.records import CaseResult, SkipReason, Verdict
-from checker.runner.case import JUDGE, Case, Task
+from checker.records import CaseResult, SkipReason
+from checker.runner.case import JUDGE, Task
 from checker.runner.slot import Lost, Slot
 
 REPEATS = 3  # for a finding that clears
 _MOST_LOSSES = 10
-
-
-def unjudged(case: Case, reason: SkipReason, message: str) -> CaseResult:
-    verdict = Verdict.skip(reason, message)
-    return CaseResult(verdict, verdict if case.has_backward else None)
 
 
 def run_task(slot: Slot, task: Task, threads: int, memory: int, cancelled: Callable[[], bool]) -> Any:
@@ -64,4 +59,4 @@ def _survive(task: Task, afresh: Callable[[Task], Any]) -> CaseResult:
             break
         else:
             killed = True
-    return unjudged(task.case, SkipReason.RESOURCES if answer.resources else SkipReason.CANNOT_REBUILD, answer.message)
+    return task.case.unjudged(SkipReason.RESOURCES if answer.resources else SkipReason.CANNOT_REBUILD, answer.message)

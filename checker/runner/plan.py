@@ -66,8 +66,8 @@ def plan_cases(dumps: Sequence[Dump], options: Options) -> Plan:
                 ranges[number] = list(tensor_specs(_inputs(call)))
             identity = repr((options.seed, signature, "" if mergeable else call.name)).encode()
             seed = int.from_bytes(hashlib.blake2b(identity, digest_size=7).digest(), "big")
-            judge_recorded = exchange or (real and not always_replay and (all_real or _can_judge_recorded(call)))
-            plan.cases.append(Case(call, dump.framework, dump.path.parent, seed, not judge_recorded, all_real, exchange))
+            replay = not exchange and (always_replay or not (all_real or (real and _can_judge_recorded(call))))
+            plan.cases.append(Case(call, dump.framework, dump.path.parent, seed, replay, all_real, exchange))
             plan.names.append(dump.label + call.name)
     return plan
 

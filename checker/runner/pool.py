@@ -15,7 +15,7 @@ from checker.errors import Cancelled, DeviceError
 from checker.options import Options
 from checker.records import Environment, SkipReason
 from checker.runner.case import JUDGE, Task
-from checker.runner.confirm import run_task, unjudged
+from checker.runner.confirm import run_task
 from checker.runner.slot import GIB, ForkServers, Lost, Slot
 
 if TYPE_CHECKING:
@@ -132,16 +132,14 @@ class WorkerPool:
     def _work(self, index: int, task: Task) -> _Work:
         memory = task.case.memory
         if memory <= self._memory:
-            return _Work(
-                index,
-                lambda slot, threads, stop: run_task(slot, task, threads, self._memory, stop),
-                memory,
-                task.case.cost,
-            )
-        message = f"it needs about {min(memory, 2**99) / GIB:.3g} GiB; the limit is {self._memory / GIB:.3g} GiB (--max-memory)"
-        result = (
-            unjudged(task.case, SkipReason.RESOURCES, message) if task.entry == JUDGE else Lost(message, None, True)
-        )
+
+            def run(slot: Slot, threads: int, stop: Callable[[], bool]) -> Any:
+                return run_task(slot, task, threads, self._memory, stop)
+
+            return _Work(index, run, memory, task.case.cost)
+        needed, limit = min(memory, 2**99) / GIB, self._memory / GIB
+        lost = Lost(f"it needs about {needed:.3g} GiB; the limit is {limit:.3g} GiB (--max-memory)", None, True)
+        result = task.case.unjudged(SkipReason.RESOURCES, lost.message) if task.entry == JUDGE else lost
         return _Work(index, lambda *_: result)
 
     def _submit(self, job: _Job) -> _Job:

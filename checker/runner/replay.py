@@ -70,8 +70,7 @@ def _ran_bench_kernels(session: Session) -> bool:
 
 
 def _skipped(case: Case, skip: Skip) -> CaseResult:
-    verdict = Verdict.skip(skip.reason, str(skip))
-    return CaseResult(verdict, verdict if case.has_backward else None)
+    return case.unjudged(skip.reason, str(skip))
 
 
 def _verdict(decide: Callable[[], Verdict]) -> Verdict:

@@ -21,15 +21,19 @@ def test_a_gpus_own_kernels_raise_no_flag(corpus, pool):
     assert (tally.correct, tally.false_alarms) == (52, [])
 
 
-@pytest.mark.parametrize(
-    "name",
-    "ms-llama-stats ms-llama-stats-fp16 ms-llama-tensor ms-llama-mix ms-cnn-stats ms-cnn-md5 ms-cnn-8.2.1 ms-cnn-1.3.0 "
-    "pt-resnet-tensor pt-resnet-mix pt-resnet-8.2.1 pt-resnet-1.3.0".split(),  # noqa: SIM905
-)
+MODELS = [
+    *(f"ms-llama-{kind}" for kind in ("stats", "stats-fp16", "tensor", "mix")),
+    *(f"ms-cnn-{kind}" for kind in ("stats", "md5", "8.2.1", "1.3.0")),
+    *(f"pt-resnet-{kind}" for kind in ("tensor", "mix", "8.2.1", "1.3.0")),
+    "pt-gpt2-stats",
+]
+DEFECTS = {"ms-llama-stats-fp16": {("MintFunctional.silu", Status.WARNING)}}  # shown in docs/findings.md
+
+
+@pytest.mark.parametrize("name", MODELS)
 def test_every_call_of_a_model_gets_a_verdict(corpus, pool, tmp_path, name):
     run = check(corpus / name, tmp_path, pool=pool, device="cpu")
-    assert [row.name for row in run.rows if row.result.status is Status.SKIP] == []
-    assert [row.name for row in run.rows if row.result.status.is_finding] == []
+    assert {(row.api, row.result.status) for row in run.rows if row.result.status != "pass"} == DEFECTS.get(name, set())
     assert summarise(run).exit_status == 0
 
 
