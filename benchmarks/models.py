@@ -31,8 +31,8 @@ def feed_forward_weights(hidden: int, inner: int) -> list[ms.Tensor]:
 
 
 def large_decoder() -> tuple[Callable[..., ms.Tensor], list[ms.Tensor]]:
-    """Four Llama-style layers: hidden 1024, 16 heads, 512 tokens."""
-    layers, hidden, heads, tokens = 4, 1024, 16, 512
+    """Six Llama-style layers: hidden 1024, 16 heads, 512 tokens."""
+    layers, hidden, heads, tokens = 6, 1024, 16, 512
     future = ms.Tensor(np.triu(np.ones((tokens, tokens), bool), 1))
 
     def loss(x: ms.Tensor, *weights: ms.Tensor) -> ms.Tensor:

@@ -119,10 +119,12 @@ FACTS: Table = {
     **rows.pointwise("hardsigmoid hardswish softplus softshrink"),
     **rows.pointwise("softmax softmin", gradient=Kind.ROWWISE),
     **rows.rowwise("local_response_norm log_softmax normalize tanhshrink"),
-    **rows.normalising("group_norm layer_norm"),
+    **rows.normalising("layer_norm"),
+    # Their gradients add up over the batch or the image, and honest half-precision kernels round those sums.
+    **rows.normalising("group_norm", gradient=Kind.SUMMING),
     # Its MindSpore counterpart has a second output.
     **rows.normalising("rms_norm", restore=_explicit_epsilon, canonical=canonical.only(0)),
-    **rows.normalising("batch_norm instance_norm", mutates=True, constrain=_RUNNING_VARIANCE),
+    **rows.normalising("batch_norm instance_norm", gradient=Kind.SUMMING, mutates=True, constrain=_RUNNING_VARIANCE),
     **rows.accumulating(_PRODUCTS, autocast=True),
     **rows.accumulating(_POOLS),
     **rows.summing(_LOSSES),

@@ -120,6 +120,9 @@ class MindSporeDevice:
             name, versions = ms.hal.get_device_name(index), versions | cann_versions()
         else:
             ms.set_device("CPU")
+            # There is a worker for each core, and MindSpore's idle threads spin.
+            ms.device_context.cpu.op_tuning.threads_num(1)
+            ms.runtime.dispatch_threads_num(1)
         ms.runtime.launch_blocking()  # or an error surfaces in the next, unrelated call
         probe = ms.Tensor(np.ones((2, 2), np.float32))
         with suppress(SystemError):  # under NumPy 2 the first such call of a process fails

@@ -18,12 +18,14 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 
 from checker.errors import DeviceError
+from checker.runner.steps import StepWriter
 
 _NUMBER = struct.Struct("q")
 _FORK = 0  # any other request is the id of a worker to end
 _DEFAULT_ENVIRONMENT = {
     "GLOG_v": "4",  # MindSpore logs every error that it also raises
     "OPENBLAS_NUM_THREADS": "1",  # NumPy's BLAS is not used, and starts a thread per core
+    "GOMP_SPINCOUNT": "10000",  # idle threads would spin 30 times longer, on cores that others need
     "THP_MEM_ALLOC_ENABLE": "1",  # torch then asks for huge pages, which saves most page faults
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # torch_npu beside MindSpore would claim the device
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),  # keep the scorer's blocks from going back to the system each time
@@ -52,11 +54,12 @@ class ForkServer:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def fork(self) -> tuple[int, Connection]:
+    def fork(self, steps: socket.socket) -> tuple[int, Connection]:
+        """A new worker, which reports its device calls to `steps`."""
         ours, theirs = socket.socketpair()
         with ours, theirs:
             try:
-                return self._ask(_FORK, [theirs.fileno()]), Connection(ours.detach())
+                return self._ask(_FORK, [theirs.fileno(), steps.fileno()]), Connection(ours.detach())
             except (OSError, struct.error) as error:
                 self._log.seek(0)
                 last_words = self._log.read().decode(errors="replace").strip()[-500:]
@@ -97,7 +100,7 @@ def _preload(with_mindspore: bool) -> None:
     gc.enable()
 
 
-def _become_worker(descriptor: int) -> None:
+def _become_worker(descriptor: int, steps: int) -> None:
     connection = Connection(descriptor)  # open until the exit, so that the exit status is this process's own
     try:
         log = os.open(
@@ -105,7 +108,7 @@ def _become_worker(descriptor: int) -> None:
         )
         os.dup2(log, 1)
         os.dup2(log, 2)
-        import_module("checker.runner.worker").serve(connection)
+        import_module("checker.runner.worker").serve(connection, StepWriter(steps))
     except EOFError:
         pass
     except BaseException:
@@ -119,16 +122,17 @@ def main() -> None:
     _preload(sys.argv[2] == "1")
     try:
         while True:
-            message, descriptors, _, _ = socket.recv_fds(control, _NUMBER.size, 1)
+            message, descriptors, _, _ = socket.recv_fds(control, _NUMBER.size, 2)
             (request,) = _NUMBER.unpack(message)  # raises once the coordinator is gone
             if request != _FORK:
                 os.kill(request, signal.SIGKILL)
                 answer = os.waitstatus_to_exitcode(os.waitpid(request, 0)[1])
             elif answer := os.fork():
-                os.close(descriptors[0])
+                for descriptor in descriptors:
+                    os.close(descriptor)
             else:
                 control.close()
-                _become_worker(descriptors[0])
+                _become_worker(*descriptors)
             control.sendall(_NUMBER.pack(answer))
     finally:
         os.killpg(0, signal.SIGKILL)

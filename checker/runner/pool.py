@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 HEARTBEAT = 0.2
 _MEMORY_SHARE = 0.75
 _WORKER_MEMORY = GIB // 4
+# Threads wait for each other, so a small case is quicker without them, above all on a host that is busy training.
+_COST_PER_THREAD = 4e6
+_MOST_THREADS = 32
 _SPARE = ("cpu", -1)  # serves a check that finds every other slot held by another one
 
 SlotKey = tuple[str, int]
@@ -132,11 +135,13 @@ class WorkerPool:
     def _work(self, index: int, task: Task) -> _Work:
         memory = task.case.memory
         if memory <= self._memory:
+            cost = task.case.cost
 
             def run(slot: Slot, threads: int, stop: Callable[[], bool]) -> Any:
-                return run_task(slot, task, threads, self._memory, stop)
+                useful = min(threads, _MOST_THREADS, 1 + int(cost / _COST_PER_THREAD))
+                return run_task(slot, task, useful, self._memory, stop)
 
-            return _Work(index, run, memory, task.case.cost)
+            return _Work(index, run, memory, cost)
         needed, limit = min(memory, 2**99) / GIB, self._memory / GIB
         lost = Lost(f"it needs about {needed:.3g} GiB; the limit is {limit:.3g} GiB (--max-memory)", None, True)
         result = task.case.unjudged(SkipReason.RESOURCES, lost.message) if task.entry == JUDGE else lost

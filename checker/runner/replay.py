@@ -142,6 +142,8 @@ def _require_recorded_call(judge: Judge, execution: Execution) -> None:
     trial, bench = judge.trial, judge.bench
     for part, what in enumerate(("shapes", "dtypes")):
         recorded, tested = [output[part] for output in trial.recorded], _forms(execution.outputs, part)
+        if trial.api.canonical:  # its reference may leave out trailing outputs that have no defined value
+            recorded = recorded[: len(tested)]
         if not recorded or not tested or tested == recorded or (what == "shapes" and trial.api.data_shaped):
             continue
         reference = bench.first if what == "shapes" else bench.native

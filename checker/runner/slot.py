@@ -1,6 +1,7 @@
 """A slot is one place where a task can run: a core or a device, with the worker process that holds it."""
 
 import signal
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from checker.errors import Cancelled, DeviceError
 from checker.records import Environment
 from checker.runner.case import Step, Task
 from checker.runner.forkserver import ForkServer
+from checker.runner.steps import StepReader
 
 BENCH_TIMEOUT = 3600.0
 _START_TIMEOUT = 600.0
@@ -59,11 +61,15 @@ class ForkServers:
 class _Worker:
     def __init__(self, server: ForkServer) -> None:
         self.server, self.used = server, False
-        self.pid, self.connection = server.fork()
+        ours, theirs = socket.socketpair()
+        self.steps = StepReader(ours)
+        with theirs:
+            self.pid, self.connection = server.fork(theirs)
         self.environment: Environment | None = None
 
     def end(self) -> int:
         self.connection.close()
+        self.steps.close()
         return self.server.end(self.pid)
 
     def private_memory(self) -> int:
@@ -123,26 +129,26 @@ class Slot:
     def _exchange(
         self, framework: str | None, request: Any, timeout: float, memory: int, cancelled: Callable[[], bool]
     ) -> Any:
-        worker, step, limit = self._workers[framework], None, timeout
-        deadline = time.monotonic() + limit
+        worker, started = self._workers[framework], time.monotonic()
+        steps = worker.steps
         try:
             worker.connection.send(request)
             while not cancelled():
-                if worker.connection.poll(_POLL):
-                    kind, *content = worker.connection.recv()
+                answered = worker.connection.poll(_POLL)
+                steps.catch_up()
+                if answered:
+                    kind, content = worker.connection.recv()
                     if kind == "done":
-                        return content[0]
-                    if kind == "failed":
-                        self.restart(framework)
-                        raise content[0]
-                    step, limit = content if content[0] else (None, timeout)
-                    deadline = time.monotonic() + limit
-                elif time.monotonic() > deadline:
+                        return content
                     self.restart(framework)
-                    if step:
-                        return Lost(f"the device hung: no answer in {limit:.3g} s (--timeout)", step)
-                    return Lost(f"no answer in {limit:.0f} s", None, resources=True)
-                elif worker.private_memory() - self._idle_memory > memory:
+                    raise content
+                if steps.step and time.monotonic() > steps.since + steps.limit:
+                    self.restart(framework)
+                    return Lost(f"the device hung: no answer in {steps.limit:.3g} s (--timeout)", steps.step)
+                if not steps.step and time.monotonic() > max(started, steps.since) + timeout:
+                    self.restart(framework)
+                    return Lost(f"no answer in {timeout:.0f} s", None, resources=True)
+                if worker.private_memory() - self._idle_memory > memory:
                     self.restart(framework)
                     return Lost(f"it needs more than the limit of {memory / GIB:.3g} GiB (--max-memory)", None, True)
         except (EOFError, OSError):
@@ -150,6 +156,6 @@ class Slot:
             if code == -signal.SIGKILL:
                 return Lost("the worker was killed, as the system does when memory runs out", None, resources=True)
             ending = signal.Signals(-code).name if code < 0 else f"exit status {code}"
-            return Lost(f"the {'device' if step else 'bench'} crashed with {ending}", step)
+            return Lost(f"the {'device' if steps.step else 'bench'} crashed with {ending}", steps.step)
         self.restart(framework)
         raise Cancelled("the run was cancelled")

@@ -1,5 +1,6 @@
 """A worker process: it opens one device and runs the tasks that it is sent, one at a time."""
 
+import gc
 import pkgutil
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -11,10 +12,13 @@ from bench_functions.registry import RegistryError, load_references
 from checker.devices.opening import open_device
 from checker.errors import ApicheckError, OptionError
 from checker.runner.session import Session
+from checker.runner.steps import StepWriter
+
+_LARGE_CASE = 16 << 20
 
 
-def serve(connection: Connection) -> None:
-    """Sends ("step", step, time limit) around each device call, then ("done", result) or ("failed", error)."""
+def serve(connection: Connection, steps: StepWriter) -> None:
+    """Answers each request with ("done", result) or ("failed", error)."""
     with suppress(OSError):  # if memory does run out, the kernel should end a worker, not the user's training
         Path("/proc/self/oom_score_adj").write_text("1000")
     framework, kind, index = connection.recv()
@@ -30,7 +34,7 @@ def serve(connection: Connection) -> None:
         task, threads = connection.recv()
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
-        session = Session(task, device, lambda step, limit: connection.send(("step", step, limit)), first_task)
+        session = Session(task, device, steps.announce, first_task)
         first_task = False
         try:
             load_references(task.options.references)
@@ -39,3 +43,5 @@ def serve(connection: Connection) -> None:
             connection.send(("failed", OptionError(str(error))))
         except ApicheckError as error:
             connection.send(("failed", error))
+        if task.case.memory > _LARGE_CASE:
+            gc.collect()  # reference cycles would keep its tensors through the next cases
