@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from bench_functions.api import Unsupported
 from checker.devices.base import Device, Execution, Gradients, Skip
 from checker.errors import InputError
@@ -83,4 +85,6 @@ class Session:
                 raise Skip(reason, gist(error)) from error
             raise DeviceFault(f"the device raised {gist(error)}") from error
         finally:
+            # MindSpore's CPU norm kernels leave the thread flushing subnormals, which would blind the bench to them.
+            torch.set_flush_denormal(False)
             self.announce(None, 0.0)

@@ -8,7 +8,6 @@ import pytest
 from checker.analysis.overflow import find_overflow
 from checker.cli.main import main
 from checker.errors import InputError
-from checker.runner.pool import WorkerPool
 from tests.analysis.decoders import PREFIX, faulty, gradient_times, record_step
 from tests.dumps import call, tensor, write_dump
 
@@ -27,12 +26,6 @@ MASKED = call("Tensor.masked_fill.0", [half(), BOOL, -INF], [half(-INF)])
 @pytest.fixture
 def search(tmp_path):
     return lambda *calls, **options: find_overflow(write_dump(tmp_path / "dump", *calls, **options), tmp_path / "out")
-
-
-@pytest.fixture(scope="module")
-def pool():
-    with WorkerPool(1) as workers:
-        yield workers
 
 
 @frameworks

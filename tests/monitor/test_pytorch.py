@@ -223,7 +223,9 @@ def test_attention_entropy_with_grouped_queries(tmp_path, device, way):
     mask[0] = way != "mask" and mask[0]
     inner = Attention(attn_mask=mask) if way == "mask" else Attention(is_causal=True)
     keys = {"l2_targets": {"attention_hook": ["0:core"]}, "sa_order": "b, h, s, d"} if way == "target" else {}
-    _, optimizer, monitor = start(tmp_path, nn.ModuleDict({"core": inner.to(device)}), recording_l2_features=True, **keys)
+    _, optimizer, monitor = start(
+        tmp_path, nn.ModuleDict({"core": inner.to(device)}), recording_l2_features=True, **keys
+    )
     with monitor:
         inner(query, key)
         optimizer.step()

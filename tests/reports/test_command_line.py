@@ -9,17 +9,10 @@ import pytest
 from checker.cli.main import main
 from checker.reports.stored import read_results
 from checker.runner import check as runner
-from checker.runner.pool import WorkerPool
 from tests.dumps import call, write_dump
 
 X = np.linspace(-1, 1, 12, dtype=np.float32)
 ALL = {"Mint.exp.0": "pass", "Mint.sin.0": "error", "Mint.cos.0": "pass"}
-
-
-@pytest.fixture(scope="module")
-def pool():
-    with WorkerPool(1) as workers:
-        yield workers
 
 
 @pytest.fixture

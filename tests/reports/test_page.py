@@ -1,9 +1,5 @@
-import shutil
 from contextlib import contextmanager
 from dataclasses import replace
-
-import pytest
-from playwright.sync_api import sync_playwright
 
 from checker.dump.model import Site
 from checker.records import ErrorPicture, Row
@@ -11,14 +7,6 @@ from checker.reports.files import write_reports
 from tests.reports.runs import row, run
 
 PICTURE = ErrorPicture([[0.0, 0.5], [8.0, float("inf")]], [1, 0, 1, 0, 1, 0, 0, 0, 0, 0, 0, 1])
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @contextmanager

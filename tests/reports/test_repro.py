@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from checker import check
-from checker.runner.pool import WorkerPool
 from checker.runner.reproduce.source import argument_list, literal
 from tests.dumps import call, tensor, write_dump
 
@@ -32,12 +31,6 @@ FAULTS = {
     "crash": "Segmentation fault",
     "hang": "Timeout",
 }
-
-
-@pytest.fixture(scope="module")
-def pool():
-    with WorkerPool(1) as workers:
-        yield workers
 
 
 def scripts_of(run):

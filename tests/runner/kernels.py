@@ -56,6 +56,11 @@ def drops_tail(x):
     return result
 
 
+def flushes(x):
+    torch.set_flush_denormal(True)
+    return x * 2
+
+
 def killed_once(x, mark):
     if not Path(mark).exists():
         Path(mark).touch()
@@ -83,6 +88,7 @@ KERNELS = {
     "drops_nan": lambda x: (x * 2).nan_to_num(0, torch.inf, -torch.inf),
     "wrong_dtype": lambda x: (x * 2).half(),
     "wrong_shape": lambda x: (x * 2)[:1],
+    "flushes": flushes,
     "killed_once": killed_once,
     "waits_for": waits_for,
 }

@@ -54,6 +54,12 @@ def test_a_call_spoiled_by_an_earlier_one_passes_with_a_note(tmp_path):
     assert "fresh processes" in spoiled.notes[0]
 
 
+def test_a_kernel_that_switches_subnormals_off_does_not_blind_the_scorer(judged):
+    x = tensor([8], 1e-40, 2e-40, dtype="torch.float32")
+    (result,) = judged(call("Planted.flushes.0", [x], [x]), **PLANTED).values()
+    assert result.forward.scores[0].metrics.max_relative_error == 1
+
+
 def test_a_wrong_dtype_or_shape_is_an_error(judged):
     dtype, shape = judged(planted("wrong_dtype"), planted("wrong_shape"), **PLANTED).values()
     assert dtype.forward.message == "output 0: has dtype float16, expected float32"

@@ -1,6 +1,5 @@
 import pytest
 
-from tests.reports.test_page import browser  # noqa: F401
 from tests.service.servers import negations, serving
 
 
