@@ -41,7 +41,7 @@ class SkipReason(str, Enum):
 
 @dataclass(slots=True)
 class Metrics:
-    """Over the elements that are finite on both sides."""
+    """Matching NaN and infinities are left out."""
 
     cosine: float
     max_abs_error: float

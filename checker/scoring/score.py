@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from bench_functions.api import Kind
-from checker.records import Score, Status
+from checker.records import Metrics, Score, Status
 from checker.scoring import standards
 from checker.scoring.budget import Assessment, assess
 from checker.scoring.causes import likely_cause
@@ -25,6 +25,8 @@ def score_output(index: int, tested: torch.Tensor, looks: Iterable[Expectation],
         ratios_need_control = standard.startswith("L") and expected.control is None and is_inexact(tested)
         if (assessment.status is Status.PASS and not ratios_need_control) or standard in MSPROBE_RULES:
             break
+    if assessment.unmatched:  # figures from the other elements alone would read as a perfect match
+        assessment.metrics = Metrics(math.nan, *[math.inf] * 5)
     dtypes = dtype_name(expected.bench.dtype), dtype_name(tested.dtype)
     score = Score(index, assessment.status, *dtypes, tuple(tested.shape), assessment.metrics)
     # No standard accepts a wrong integer, or a NaN where there should be none.
@@ -57,7 +59,7 @@ def _describe(evidence: Evidence, assessment: Assessment) -> str:
     wrong = int((share > 1).count_nonzero())
     where = tuple(int(axis) for axis in _position(int(share.argmax()), share.shape))
     tested, bench = evidence.tested[where].item(), evidence.bench[where].item()
-    worst = f"{list(where)} is {_number(tested)}, expected {_number(bench)}"
+    worst = f"{list(where)}, is {_number(tested)}, expected {_number(bench)}"
     if share[where] < math.inf:
         worst += f" within {abs(tested - bench) / share[where].item():.3g}"
     if wrong:

@@ -102,6 +102,12 @@ def test_non_finite_values_must_match_the_rounded_bench(tested, bench, expected,
     assert status(*sides, standard=standard) is expected
 
 
+def test_a_stray_nan_does_not_leave_perfect_metrics():
+    metrics = score_output(0, torch.tensor([1, math.nan]), [Expectation(torch.ones(2).double(), Kind.POINTWISE)]).metrics
+    assert math.isnan(metrics.cosine)
+    assert metrics.max_abs_error == math.inf
+
+
 def test_lower_precision_is_a_warning_and_one_gross_element_an_error():
     bench = normal(64, 64)
     assert status(bench.half().float(), bench, Kind.SUMMING) is Status.WARNING
