@@ -103,7 +103,9 @@ def test_non_finite_values_must_match_the_rounded_bench(tested, bench, expected,
 
 
 def test_a_stray_nan_does_not_leave_perfect_metrics():
-    metrics = score_output(0, torch.tensor([1, math.nan]), [Expectation(torch.ones(2).double(), Kind.POINTWISE)]).metrics
+    metrics = score_output(
+        0, torch.tensor([1, math.nan]), [Expectation(torch.ones(2).double(), Kind.POINTWISE)]
+    ).metrics
     assert math.isnan(metrics.cosine)
     assert metrics.max_abs_error == math.inf
 
