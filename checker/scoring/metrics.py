@@ -103,10 +103,15 @@ class Tally:
         return Metrics(cosine, self.max_error, self.max_relative, rms, self.max_ulp, budget_share)
 
 
+def unmatched_metrics() -> Metrics:
+    """For a NaN or infinity on one side only, where the other elements alone could read as a perfect match."""
+    return Metrics(math.nan, *[math.inf] * 5)
+
+
 def measure(tested: torch.Tensor, bench: torch.Tensor) -> Metrics:
     """The metrics of two tensors of one shape, with no verdict."""
     tally = Tally(precision_of(tested.dtype))
     tested, bench = as_matrix(tested), as_matrix(bench)
     for block in blocks(bench):
         tally.add(tested[block], bench[block])
-    return tally.metrics()
+    return unmatched_metrics() if tally.unmatched else tally.metrics()

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
 from bench_functions.api import Kind
-from checker.records import Metrics, Score, Status
+from checker.records import Score, Status
 from checker.scoring import standards
 from checker.scoring.budget import Assessment, assess
 from checker.scoring.causes import likely_cause
 from checker.scoring.evidence import Evidence, Expectation
+from checker.scoring.metrics import measure, unmatched_metrics
 from checker.scoring.picture import draw_picture
 from checker.scoring.precision import dtype_name, is_inexact
 
@@ -25,13 +27,18 @@ def score_output(index: int, tested: torch.Tensor, looks: Iterable[Expectation],
         ratios_need_control = standard.startswith("L") and expected.control is None and is_inexact(tested)
         if (assessment.status is Status.PASS and not ratios_need_control) or standard in MSPROBE_RULES:
             break
-    if assessment.unmatched:  # figures from the other elements alone would read as a perfect match
-        assessment.metrics = Metrics(math.nan, *[math.inf] * 5)
+    if assessment.unmatched:
+        assessment.metrics = unmatched_metrics()
     dtypes = dtype_name(expected.bench.dtype), dtype_name(tested.dtype)
     score = Score(index, assessment.status, *dtypes, tuple(tested.shape), assessment.metrics)
     # No standard accepts a wrong integer, or a NaN where there should be none.
     beyond_any_standard = not is_inexact(tested) or assessment.unmatched
-    if standard != "budget" and not beyond_any_standard:
+    if standard == MSPROBE_RULES[0] and not beyond_any_standard:
+        # Its absolute limit is under one rounding of most half-precision values, so its bench has their dtype.
+        rounded = measure(tested, expected.bench.to(tested.dtype))
+        score.metrics = replace(rounded, budget_share=assessment.metrics.budget_share)
+        score.status, score.message = standards.msprobe_mindspore(rounded)
+    elif standard != "budget" and not beyond_any_standard:
         score.status, score.message = _apply(standard, tested, expected, assessment)
     if score.status.is_finding and assessment.status.is_finding:
         assessment = assess(tested, expected, keep_shares=True)
@@ -44,8 +51,6 @@ def score_output(index: int, tested: torch.Tensor, looks: Iterable[Expectation],
 
 
 def _apply(standard: str, tested: torch.Tensor, expected: Expectation, assessment: Assessment) -> standards.Ruling:
-    if standard == MSPROBE_RULES[0]:
-        return standards.msprobe_mindspore(assessment.metrics)
     if standard == MSPROBE_RULES[1]:
         return standards.msprobe_pytorch(tested, expected.bench, assessment.metrics)
     if expected.kind in (Kind.EXACT, Kind.RANKING):

@@ -138,6 +138,7 @@ def test_msprobes_rules():
     bench = normal(1000).abs() + 100
     assert status((bench * 1e-6 * 1.5).float(), bench * 1e-6, standard="msprobe mindspore") is Status.PASS
     assert status((bench + 0.002).float(), bench, standard="msprobe mindspore") is Status.ERROR
+    assert status(bench.bfloat16(), bench, standard="msprobe mindspore") is Status.PASS
     by_error = [status((bench * (1 + e)).float(), bench, standard="msprobe pytorch") for e in (5e-5, 5e-4, 5e-3)]
     assert by_error == [Status.PASS, Status.WARNING, Status.ERROR]
 
