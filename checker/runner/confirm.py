@@ -55,7 +55,7 @@ def _survive(task: Task, afresh: Callable[[Task], Any]) -> CaseResult:
             return answer
         if answer.step:
             task = replace(task, faults=task.faults | {answer.step: answer.message})
-        elif killed or "killed" not in answer.message:
+        elif killed or not answer.killed:
             break
         else:
             killed = True

@@ -51,9 +51,9 @@ def plan_cases(dumps: Sequence[Dump], options: Options) -> Plan:
                 plan.assignments.append(skipped(call, SkipReason.CANNOT_REBUILD, exchange))
                 continue
             specs: list[TensorSpec] = []
-            signature = (dump.framework, call.api, call.backward_problem, _signature(_inputs(call), specs))
-            recorded = (call.outputs, call.grad_inputs, call.leaf_gradients)
-            signature += (_signature(recorded, None),)  # type: ignore[assignment]
+            inputs = _signature(_inputs(call), specs)
+            recorded = _signature((call.outputs, call.grad_inputs, call.leaf_gradients), None)
+            signature = (dump.framework, call.api, call.backward_problem, inputs, recorded)
             real = all_real or bool(exchange) or any(spec.data_name for spec in specs)
             mergeable = options.merge and not real
             number = merged.setdefault(signature, len(plan.cases)) if mergeable else len(plan.cases)

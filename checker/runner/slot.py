@@ -30,6 +30,7 @@ class Lost:
     message: str
     step: Step | None  # the device call that it was in
     resources: bool = False  # the machine's doing, not the kernel's
+    killed: bool = False  # from outside, so another try may well succeed
 
 
 class ForkServers:
@@ -154,7 +155,8 @@ class Slot:
         except (EOFError, OSError):
             code = self.restart(framework)
             if code == -signal.SIGKILL:
-                return Lost("the worker was killed, as the system does when memory runs out", None, resources=True)
+                message = "the worker was killed, as the system does when memory runs out"
+                return Lost(message, None, resources=True, killed=True)
             ending = signal.Signals(-code).name if code < 0 else f"exit status {code}"
             return Lost(f"the {'device' if steps.step else 'bench'} crashed with {ending}", steps.step)
         self.restart(framework)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from bench_functions.api import Kind
@@ -62,7 +63,7 @@ def _apply(standard: str, tested: torch.Tensor, expected: Expectation, assessmen
 def _describe(evidence: Evidence, assessment: Assessment) -> str:
     share, count = evidence.share, evidence.share.numel()
     wrong = int((share > 1).count_nonzero())
-    where = tuple(int(axis) for axis in _position(int(share.argmax()), share.shape))
+    where = tuple(int(axis) for axis in np.unravel_index(int(share.argmax()), share.shape))
     tested, bench = evidence.tested[where].item(), evidence.bench[where].item()
     worst = f"{list(where)}, is {_number(tested)}, expected {_number(bench)}"
     if share[where] < math.inf:
@@ -70,10 +71,6 @@ def _describe(evidence: Evidence, assessment: Assessment) -> str:
     if wrong:
         return f"{wrong} of {count} elements are wrong; the worst, at {worst}"
     return f"the RMS error of its {count} elements is {assessment.rms_share:.3g} times the limit; the worst, at {worst}"
-
-
-def _position(flat: int, shape: torch.Size) -> list[int]:
-    return [flat // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
 
 
 def _number(value: complex) -> str:
