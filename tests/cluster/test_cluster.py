@@ -19,7 +19,8 @@ import psutil
 import pytest
 
 from tests.dumps import call, tensor, write_dump
-from tests.service.servers import APICHECK, csv_rows, serving, until
+from tests.processes import living, signal_each, until
+from tests.service.servers import APICHECK, csv_rows, serving
 
 pytest.importorskip("ray")
 
@@ -73,9 +74,7 @@ def kill(node):
     with suppress(psutil.NoSuchProcess, ProcessLookupError):
         family = psutil.Process(node.pid).children(recursive=True)
         os.killpg(node.pid, signal.SIGKILL)
-        for process in family:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        signal_each(family, signal.SIGKILL)
 
 
 @pytest.fixture(scope="module")
@@ -126,11 +125,9 @@ def test_the_verdicts_are_the_local_ones_although_a_node_dies(network, dump, tmp
 
         def workers():  # forked from the fork server of an actor
             family = psutil.Process(node.pid).children(recursive=True)
-            with suppress(psutil.Error):
-                return [each for each in family if "forkserver" in " ".join(each.parent().cmdline())]
+            return living(family, lambda each: "forkserver" in " ".join(psutil.Process(each.ppid()).cmdline()))
 
-        for worker in until(workers):
-            worker.suspend()  # so that the node is sure to hold a case when it dies
+        signal_each(until(workers), signal.SIGSTOP)  # so that the node is sure to hold a case when it dies
         until(lambda: journal.exists() and journal.read_text().count("\n") > 20)
         assert run.poll() is None
         kill(node)

@@ -3,7 +3,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from checker.errors import Cancelled, DeviceError, OutputError
 from checker.records import SkipReason, Status
 from checker.runner.pool import WorkerPool
 from tests.dumps import call, tensor, write_dump
+from tests.processes import gone, until
 
 KERNELS = str(Path(__file__).with_name("kernels.py"))
 PLANTED = {"framework": "pytorch", "references": KERNELS, "device": "cpu"}
@@ -23,13 +23,6 @@ PLANTED = {"framework": "pytorch", "references": KERNELS, "device": "cpu"}
 def planted(name, *extra, shape=(4, 32), backward=False, number=0):
     x = tensor(shape, dtype="torch.float32", requires_grad=backward)
     return call(f"Planted.{name}.{number}", [x, *extra], [x], grads=[x] if backward else None)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_a_crash_a_hang_and_an_exception_each_cost_one_row(judged):
@@ -99,7 +92,7 @@ def test_a_small_check_passes_a_large_one_that_holds_every_worker(tmp_path):
     with WorkerPool(workers=1) as pool, ThreadPoolExecutor() as threads:
         settings = {"pool": pool, "references": KERNELS, "device": "cpu", "timeout": 600}
         held = threads.submit(check, large, tmp_path / "a", cancel=cancel, **settings)
-        wait_until((tmp_path / "mark.waiting").exists)
+        until((tmp_path / "mark.waiting").exists)
         assert check(small, tmp_path / "b", **settings).rows[0].result.status is Status.PASS
         cancel.set()
         assert isinstance(held.exception(timeout=60), Cancelled)
@@ -112,12 +105,12 @@ def test_an_interrupted_run_leaves_no_process_and_resumes(tmp_path, pool, ending
     dump = write_dump(tmp_path / "dump", *calls, planted("waits_for", str(mark), shape=(2,)), framework="pytorch")
     options = ["--reference", KERNELS, "--device", "cpu", "--workers", "1", "--timeout", "600"]
     process = subprocess.Popen([sys.executable, "-m", "checker", "run", dump, "-o", out, *options])
-    wait_until((tmp_path / "mark.waiting").exists)
+    until((tmp_path / "mark.waiting").exists)
     family = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(ending)
     process.wait(60)
     assert len(family) == 2
-    wait_until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family))
+    until(lambda: gone(family))
 
     mark.touch()
     with (out / "journal.jsonl").open("a") as journal:

@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 import zipfile
 from contextlib import contextmanager
 
@@ -14,26 +13,9 @@ import httpx
 import psutil
 
 from tests.dumps import call, tensor, write_dump
+from tests.processes import living, until
 
 APICHECK = [sys.executable, "-m", "checker"]
-
-
-def until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
-    return value
-
-
-def gone(processes):
-    def is_alive(process):
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return not any(map(is_alive, processes))
 
 
 def without_mindspore(folder):
@@ -91,10 +73,10 @@ class Server(httpx.Client):
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def job_processes(self):
-        return [child for child in self.family() if "api.job_process" in " ".join(child.cmdline())]
+        return living(self.family(), lambda child: "api.job_process" in " ".join(child.cmdline()))
 
     def workers(self):
-        return [child for child in self.family() if child.ppid() != self.process.pid]
+        return living(self.family(), lambda child: child.ppid() != self.process.pid)
 
 
 @contextmanager

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from api.guards import device_within, dump_under
 from checker.errors import InputError, OptionError
-from tests.service.servers import until, zipped
+from tests.processes import until
+from tests.service.servers import zipped
 
 
 def leftovers(home):

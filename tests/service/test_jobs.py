@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+import signal
 import subprocess
 import zipfile
 
@@ -8,7 +9,8 @@ import numpy as np
 import pytest
 
 from tests.dumps import call, tensor, write_dump
-from tests.service.servers import gone, until, zipped
+from tests.processes import living, signal_each, until
+from tests.service.servers import zipped
 
 SMALL_ROWS = [[f"Mint.neg.{n}", "pass"] for n in range(3)]
 
@@ -122,12 +124,9 @@ def test_cancel_stops_workers_that_hang(server, small, huge):
     job_id = server.send_dump(huge, merge=False, seed=1)
     server.progressed(job_id, 10)
     frozen = server.workers()
-    for worker in frozen:
-        worker.suspend()
+    signal_each(frozen, signal.SIGSTOP)
     assert server.post(f"/jobs/{job_id}/cancel").json()["state"] == "cancelled"
-    until(lambda: any(gone([worker]) for worker in frozen), seconds=15)  # sooner than their time limit
-    for worker in frozen:
-        if not gone([worker]):
-            worker.resume()
+    until(lambda: len(living(frozen)) < len(frozen), seconds=15)  # sooner than their time limit
+    signal_each(frozen, signal.SIGCONT)
     assert server.get(f"/jobs/{job_id}/result.csv").status_code == 409
     assert len(server.rows(server.send_dump(small))) == 3

@@ -1,6 +1,7 @@
 """Servers of their own, which get killed or run out of disk. MindSpore is absent from them."""
 
 import os
+import signal
 import sqlite3
 import subprocess
 from contextlib import closing, suppress
@@ -10,7 +11,8 @@ import pytest
 
 from api.store import Store
 from checker.errors import OutputError
-from tests.service.servers import APICHECK, gone, negations, serving, until, without_mindspore, zipped
+from tests.processes import gone, signal_each, until
+from tests.service.servers import APICHECK, negations, serving, without_mindspore, zipped
 
 CALLS = 1500
 
@@ -24,8 +26,7 @@ def test_a_job_outlives_every_kind_of_death_with_each_row_once(tmp_path):
         server.progressed(job_id, 50)
         server.workers()[0].kill()
         server.progressed(job_id, server.job(job_id)["progress"]["done"] + 50)
-        for process in server.job_processes():
-            process.kill()
+        signal_each(server.job_processes(), signal.SIGKILL)
         server.progressed(job_id, server.job(job_id)["progress"]["done"] + 50)
         waiting = server.send_dump(dump, merge=False)
         until(lambda: server.job(waiting)["state"] == "queued")  # its trial is over
