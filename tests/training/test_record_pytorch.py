@@ -17,6 +17,7 @@ from checker.dump.files import tensor_path
 from checker.dump.model import DType, map_leaves, tensor_specs
 from checker.dump.reader import read_dump
 from checker.dump.sites import read_parents, read_sites
+from checker.records import Status
 
 
 def recorded(folder, step, model=None, **options):
@@ -52,30 +53,52 @@ class Net(nn.Module):
         return self.head(x + self.block(x))[:, 0]
 
 
-def train(model, autocast=False):
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        yield request.param
+
+
+def train(model, device, autocast):
     torch.manual_seed(0)
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(2):
-        with torch.autocast("cpu", enabled=autocast):
-            loss = F.cross_entropy(model(torch.randn(2, 3, 5, 5)), torch.tensor([0, 2]))
+        with torch.autocast(device, enabled=autocast):
+            loss = F.cross_entropy(model(torch.randn(2, 3, 5, 5).to(device)), torch.tensor([0, 2]).to(device))
         loss.backward()
     optimizer.step()
     with torch.no_grad():
-        inference = model.eval()(torch.randn(2, 3, 5, 5))
+        inference = model.eval()(torch.randn(2, 3, 5, 5).to(device))
     return [loss, inference, *model.state_dict().values(), *(p.grad for p in model.parameters()), torch.rand(1)]
 
 
 @pytest.mark.parametrize(("task", "autocast"), [("statistics", False), ("tensor", True)])
-def test_results_are_bit_identical(tmp_path, task, autocast):
-    model = Net()
-    expected = train(copy.deepcopy(model), autocast)
+def test_results_are_bit_identical(tmp_path, task, autocast, device):
+    model = Net().to(device)
+    expected = train(copy.deepcopy(model), device, autocast)
     with checker.record(tmp_path, model, task=task) as recording:
-        found = train(model, autocast)
+        found = train(model, device, autocast)
     assert all(torch.equal(one, other) for one, other in zip(expected, found, strict=True))
     dump = read_dump(recording.dumps[0])
     assert not [call.name for call in dump.calls if call.problem or call.backward_problem]
     # Inference keeps its fused kernel.
     assert "Torch._transformer_encoder_layer_fwd.0" in by_name(dump)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_step_with_recomputation_is_checked_as_it_runs(tmp_path, device, autocast):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 8)).to(device)
+    x, target = torch.randn(16, 32).to(device), torch.randint(8, [16]).to(device)
+    with checker.record(tmp_path, model, check=True, workers=1) as recording:
+        with torch.autocast(device, enabled=autocast):
+            loss = F.cross_entropy(checkpoint(model, x, use_reentrant=False), target)
+        loss.backward()
+    results = {row.name: row.result for row in recording.run.rows}
+    assert {name: result for name, result in results.items() if result.status is not Status.PASS} == {}
+    assert results["Functional.layer_norm.0"].backward.status is Status.PASS
 
 
 # Each takes two tensors of shape (3, 3) and gives one.
