@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import shutil
 from collections import Counter
 from contextlib import suppress
@@ -32,6 +33,7 @@ class _Entry:
     """A job whose end is not in the store yet."""
 
     job: Job
+    calls: float = math.inf  # unknown for a dump that takes long to read, and after a restart
     task: asyncio.Task[None] | None = None
     on_trial: bool = False
     tried: bool = False
@@ -43,8 +45,8 @@ class _Entry:
 class Scheduler:
     """Runs jobs in order of arrival, `max_running` at a time.
 
-    When all those places are taken, one more job runs on trial for `trial_seconds`. A small one finishes in that time;
-    any other goes back to the queue with the work it has done. So a small job never waits for a huge one to end.
+    When all those places are taken, the untried job with the fewest calls runs on trial for `trial_seconds`. A small
+    one finishes in that time; any other goes back to the queue with the work it has done.
     """
 
     def __init__(self, settings: Settings, store: Store, processes: JobProcesses) -> None:
@@ -86,12 +88,13 @@ class Scheduler:
 
     async def submit(self, job: Job) -> None:
         """Raises InputError for a dump that a short look shows to be unusable. A longer one is read by its job."""
+        entry = _Entry(job)
         async with self._inspectors:
             with suppress(ProcessDied, RuntimeError):  # the job itself will meet these again, and report them
-                await self.processes.run(self._order(job, "inspect"), limit=INSPECTION_SECONDS)
+                entry.calls = (await self.processes.run(self._order(job, "inspect"), limit=INSPECTION_SECONDS))["calls"]
         await asyncio.to_thread(self.store.add, job)
         log.info("job %s queued: %s of %s", job.id, job.kind, one_line(" and ".join(job.dumps)))
-        self._entries[job.id] = _Entry(job)
+        self._entries[job.id] = entry
         self._dispatch()
 
     async def cancel(self, job_id: str) -> None:
@@ -109,21 +112,17 @@ class Scheduler:
 
     def _dispatch(self) -> None:
         running = [entry for entry in self._entries.values() if entry.task]
-        places = self.settings.max_running - sum(not entry.on_trial for entry in running)
+        places = max(0, self.settings.max_running - sum(not entry.on_trial for entry in running))
         trial_is_free = not any(entry.on_trial for entry in running)
         if crowded_out := [entry for entry in self._entries.values() if entry.alone and not entry.job.finished]:
             if places == self.settings.max_running and not self.stopping:
                 self._start(crowded_out[0], on_trial=False)
             places = 0
-        for entry in self._entries.values():
-            if self.stopping or entry.task or entry.job.finished:
-                continue
-            if places > 0:
-                places -= 1
-                self._start(entry, on_trial=False)
-            elif trial_is_free and not entry.tried:
-                trial_is_free = False
-                self._start(entry, on_trial=True)
+        waiting = [entry for entry in self._entries.values() if not (self.stopping or entry.task or entry.job.finished)]
+        for entry in waiting[:places]:
+            self._start(entry, on_trial=False)
+        if trial_is_free and (untried := [entry for entry in waiting[places:] if not entry.tried]):
+            self._start(min(untried, key=lambda entry: entry.calls), on_trial=True)
 
     def _start(self, entry: _Entry, on_trial: bool) -> None:
         def stopped(_: object) -> None:

@@ -35,14 +35,15 @@ class Order:
 
 
 def carry_out(order: Order, pool: Any, on_progress: Callable[[int, int], None]) -> dict[str, Any]:
-    """Returns the fields of the job's `Result`."""
+    """Returns the fields of the job's `Result`; for an inspection, the number of calls."""
     results = order.folder / "results"
     with _unpacked(order) as dumps:
         if order.action == "inspect":
+            calls = 0
             for dump, sent in zip(dumps, order.dumps, strict=True):
-                with open_dumps(dump, max_unpacked=_unpacked_limit(sent, order)):
-                    pass
-            return {}
+                with open_dumps(dump, max_unpacked=_unpacked_limit(sent, order)) as opened:
+                    calls += sum(len(each.calls) for each in opened)
+            return {"calls": calls}
         if (results / SUMMARY).exists():  # the server was killed before it could record the job's end
             shutil.rmtree(results)
         if order.action == "check":

@@ -120,6 +120,15 @@ def test_a_small_job_passes_a_huge_one_and_the_queue_has_an_end(server, small, h
     assert server.job(others[1])["started"] is None
 
 
+def test_the_smallest_waiting_job_gets_the_next_trial(server, small, huge):
+    _, on_trial, waiting = (server.send_dump(huge, merge=False) for _ in range(3))
+    last = server.send_dump(small)
+    server.post(f"/jobs/{on_trial}/cancel")
+    finished = server.ended(last)
+    assert finished["state"] == "done"
+    assert until(lambda: server.job(waiting)["started"]) > finished["started"]
+
+
 def test_cancel_stops_workers_that_hang(server, small, huge):
     job_id = server.send_dump(huge, merge=False, seed=1)
     server.progressed(job_id, 10)
