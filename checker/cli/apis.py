@@ -27,8 +27,15 @@ def _matches(name: str, search: str) -> bool:
     return fnmatchcase(name, search) or fnmatchcase(name.partition(".")[2], search)
 
 
-def execute(args: argparse.Namespace) -> int:
+def _kinds(framework: str) -> dict[str, str]:
     from bench_functions.catalogue import table
+    from checker.runner.collectives import collective_apis
+
+    kinds = {name: "random" if api.randomness else api.kind.value for name, api in table(framework).items()}
+    return kinds | dict.fromkeys(collective_apis(framework), "collective")
+
+
+def execute(args: argparse.Namespace) -> int:
     from bench_functions.registry import RegistryError, load_references, registered
 
     try:
@@ -36,14 +43,9 @@ def execute(args: argparse.Namespace) -> int:
     except RegistryError as error:
         raise OptionError(str(error)) from error
     rows = [
-        {
-            "framework": framework,
-            "api": name,
-            "kind": "random" if api.randomness else api.kind.value,
-            "registered": name in registered(framework),
-        }
+        {"framework": framework, "api": name, "kind": kind, "registered": name in registered(framework)}
         for framework in ([args.framework] if args.framework else ["mindspore", "pytorch"])
-        for name, api in sorted(table(framework).items())
+        for name, kind in sorted(_kinds(framework).items())
     ]
     found = [row for row in rows if any(_matches(str(row["api"]), search) for search in args.search or [""])]
     if args.json:

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -114,11 +114,18 @@ class Exchange:
     witnesses: Sequence["Exchange"] = ()
 
 
+@cache
+def collective_apis(framework: str) -> dict[str, str]:
+    """The signature of each, by dumped name."""
+    prefixes = {"mindspore": ["MintDistributed"], "pytorch": ["Distributed"]}.get(
+        framework, ["Distributed", "MintDistributed"]
+    )
+    in_place = {f"{prefix}.{name}": signature for prefix in prefixes for name, signature in _IN_PLACE.items()}
+    return in_place | _RETURNING if framework == "mindspore" else in_place
+
+
 def _part(dump: Dump, call: Call) -> Part | None:
-    prefix, _, name = call.api.partition(".")
-    returns = dump.framework == "mindspore" and prefix != "MintDistributed"
-    signature = _RETURNING.get(call.api) if returns else _IN_PLACE.get(name) if prefix.endswith("Distributed") else None
-    if signature is None:
+    if not (signature := collective_apis(dump.framework).get(call.api)):
         return None
     operation, *parameters = signature.split()
     names = [*(parameter.lstrip("<>") for parameter in parameters[: len(call.args)]), *call.kwargs]
@@ -128,7 +135,8 @@ def _part(dump: Dump, call: Call) -> Part | None:
     sent = [named.get(parameter.lstrip("<>")) for parameter in parameters if "<" in parameter]
     buffers = [after.get(parameter.lstrip("<>")) for parameter in parameters if ">" in parameter] or outputs
     given, received = (list(tensor_specs(tuple(values))) for values in (sent, buffers))
-    return Part(dump.rank, dump.path.parent, _OPERATIONS[operation], named, given, received, prefix == "Primitive")
+    is_primitive = call.api.startswith("Primitive.")
+    return Part(dump.rank, dump.path.parent, _OPERATIONS[operation], named, given, received, is_primitive)
 
 
 class _Group:

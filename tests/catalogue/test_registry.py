@@ -60,6 +60,12 @@ def test_apis_searches(search, capsys):
     assert capsys.readouterr().out.split() == ["mindspore", "Mint.topk", "ranking"]
 
 
+def test_apis_lists_collectives(capsys):
+    assert main(["apis", "*.all_reduce", "--framework", "pytorch", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)
+    assert [(row["api"], row["kind"]) for row in rows] == [("Distributed.all_reduce", "collective")]
+
+
 def test_apis_suggests_near_names(capsys):
     assert main(["apis", "sofmax"]) == 0
     assert "softmax" in capsys.readouterr().err
