@@ -19,7 +19,7 @@ from benchmarks.corpus import print_table
 # Layers, width and tokens. In the first the cost is per call, in the second per element.
 SIZES = {"12 layers of width 64": (12, 64, 64), "2 layers of width 768": (2, 768, 256)}
 SETTINGS = (("statistics", "L1"), ("statistics", "mix"), ("tensor", "L1"))
-REPEATS = 3
+REPEATS = 15  # the cost is a small difference between two noisy times
 
 
 class Block(nn.Module):
