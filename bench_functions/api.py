@@ -60,6 +60,7 @@ class Reading:
     note: str = ""  # shown in the row: what was inferred
     certain: bool = True  # False: a recorded output that disagrees may come from a wrong guess, and is a SKIP
     api: "Api | None" = None  # where one dumped name stands for several functions
+    cpu_only: bool = False  # a quirk of the CPU's kernel, which must not excuse an NPU's
 
 
 @dataclass

@@ -14,7 +14,7 @@ from bench_functions.constraints import ascending, indices_in_range, nonzero_div
 from bench_functions.mindspore_ops import ROWS, indexing, reductions, shapes
 from bench_functions.mindspore_ops.rows import Function, beside, cast, like, redefined, same, spread
 from bench_functions.mindspore_ops.spelling import respelled
-from bench_functions.mindspore_ops.variants import either, in_place, overloaded
+from bench_functions.mindspore_ops.variants import either, in_place, overloaded, with_cpu_quirk
 from bench_functions.mint.adapters import adapted
 from bench_functions.pytorch import OPERATORS
 from bench_functions.pytorch.rows import derive
@@ -274,11 +274,11 @@ _METHODS: Table = {
     ),
     "std": overloaded(
         _has_torch_keywords,
-        either(
-            _corrected("std", 0),
+        with_cpu_quirk(
             _corrected("std", 1),
+            _corrected("std", 0),
             lambda call: "correction" not in call.kwargs,
-            "correction is 1, as documented",
+            "correction is 0, as in MindSpore's CPU kernel; the documented default is 1",
         ),
         ROWS["std"],
     ),

@@ -40,6 +40,16 @@ def either(on_cpu: Api, other: Api, differs: Callable[[Arguments], Any], note: s
     return replace(on_cpu, restore=restore)
 
 
+def with_cpu_quirk(documented: Api, on_cpu: Api, differs: Callable[[Arguments], Any], note: str) -> Api:
+    """The CPU's kernel departs from the documentation, and Ascend's is held to it."""
+
+    def restore(arguments: Arguments, recorded: Sequence[Recorded]) -> list[Reading]:
+        quirk = [Reading(arguments, note, api=on_cpu, cpu_only=True)] if differs(arguments) else []
+        return quirk + _readings(documented, arguments, recorded)
+
+    return replace(documented, restore=restore)
+
+
 def in_place(row: Api) -> Api:
     """The result has the tensor's dtype, but for the CPU's arithmetic, which returns a new, promoted tensor."""
 

@@ -28,7 +28,10 @@ def judge_case(task: Task, session: Session) -> CaseResult:
             return judge_exchange(case, case.exchange, task.options.standard)
         if not (api := lookup(case.framework, case.call.api)):
             raise Skip(SkipReason.NO_REFERENCE, f"the catalogue has no reference for {case.call.api}")
+        on_npu = case.replay and session.device is not None and session.device.environment.device == "npu"
         for trial in build_trials(case, api):
+            if trial.cpu_only and on_npu:
+                continue
             results.append(judge_trial(trial, session))
             # Both sides of a replay follow one reading, so only a point that vendors leave open needs the next.
             if results[-1].status is Status.PASS or (

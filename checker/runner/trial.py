@@ -40,6 +40,7 @@ class Trial:
     backward_skip: Skip | None = None
     note: str = ""
     certain: bool = True
+    cpu_only: bool = False
 
     @property
     def reads_layout(self) -> bool:
@@ -124,7 +125,9 @@ def build_trials(case: Case, api: Api) -> Iterator[Trial]:
     if readings is not None and not readings:
         raise Skip(SkipReason.CANNOT_REBUILD, "no attributes fit the recorded shapes")
     for reading in readings or [Reading(arguments)]:
-        trial = replace(dumped, api=reading.api or api, note=reading.note, certain=reading.certain)
+        trial = replace(
+            dumped, api=reading.api or api, note=reading.note, certain=reading.certain, cpu_only=reading.cpu_only
+        )
         trial = _with_arguments(trial, reading.arguments)
         if trial.api.constrain and not any(spec.data_name for spec in specs):
             trial = trial.constrained(tensors_of(trial.arguments))

@@ -3,9 +3,16 @@ import math
 import numpy as np
 import pytest
 
+from checker.devices.autograd import TorchExecution
+from checker.dump.reader import read_dump
 from checker.errors import InputError
-from checker.records import SkipReason, Status
-from tests.dumps import call, tensor
+from checker.options import Options
+from checker.records import Environment, SkipReason, Status
+from checker.runner.case import Task
+from checker.runner.plan import plan_cases
+from checker.runner.replay import judge_case
+from checker.runner.session import Session
+from tests.dumps import call, tensor, write_dump
 
 X = np.linspace(-2, 2, 12, dtype=np.float32).reshape(3, 4)
 
@@ -125,3 +132,23 @@ def test_mindspores_amp_casts_inside_the_operator(judged):
     half = X.astype(np.float16).astype(np.float32)
     (result,) = judged(call("Mint.matmul.0", [X, X.T.copy()], [(half @ half.T).astype(np.float16)])).values()
     assert result.status is Status.PASS
+
+
+class DividesByN:
+    shares_bench_kernels = False
+
+    def __init__(self, kind):
+        self.environment = Environment("mindspore", kind, "", {})
+
+    def forward(self, framework, name, api, arguments, wanted):
+        return TorchExecution(lambda x, dim: x.std(dim, correction=0), arguments, wanted, writes=False)
+
+
+@pytest.mark.parametrize(("kind", "status"), [("cpu", Status.PASS), ("npu", Status.ERROR)])
+def test_the_divisor_of_the_cpus_std_does_not_excuse_an_npu(tmp_path, kind, status):
+    dump = write_dump(tmp_path, call("Tensor.std.0", [tensor([3, 4])], [tensor([3])], kwargs={"dim": 1}))
+    (case,) = plan_cases([read_dump(dump)], Options()).cases
+    device = DividesByN(kind)
+    task = Task(case, Options(), "mindspore")
+    result = judge_case(task, Session(task, device, lambda *_: None))
+    assert (result.status, "correction is 0" in str(result.notes)) == (status, kind == "cpu")
