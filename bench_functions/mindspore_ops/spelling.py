@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import wraps
 from typing import Any
 
 from bench_functions.api import Api, Arguments, Reading, Recorded
@@ -77,7 +78,7 @@ def respelled(name: str, row: Api) -> Api:
 
     return replace(
         row,
-        reference=lambda *args, **kwargs: row.reference(*args, **ours(kwargs)),
+        reference=wraps(row.reference)(lambda *args, **kwargs: row.reference(*args, **ours(kwargs))),
         constrain=hook(row.constrain),
         canonical=hook(row.canonical),
         restore=restore if row.restore else None,

@@ -1,6 +1,8 @@
 """The one interface to a device. Tensors cross it as torch tensors on the CPU, with the strides to be used."""
 
+import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
 import torch
@@ -66,7 +68,16 @@ def with_tensors(arguments: Arguments, tensors: Sequence[Any], other: Callable[[
 
 
 def writes_arguments(api: Api, arguments: Arguments) -> bool:
-    return api.mutates or arguments.kwargs.get("inplace") is True or arguments.kwargs.get("out") is not None
+    return api.mutates or _asks_for_in_place(api, arguments) or arguments.kwargs.get("out") is not None
+
+
+def _asks_for_in_place(api: Api, arguments: Arguments) -> bool:
+    """Layers such as `nn.Dropout` pass `inplace` by position."""
+    position = None
+    with suppress(ValueError):  # no such parameter, or a built-in without a signature
+        position = list(inspect.signature(api.reference).parameters).index("inplace")
+    flag = arguments.get(position, "inplace")
+    return isinstance(flag, int) and bool(flag)
 
 
 def method(name: str) -> Callable[..., Any]:

@@ -3,7 +3,10 @@ import math
 import numpy as np
 import pytest
 
+from bench_functions.api import Arguments
+from bench_functions.catalogue import lookup
 from checker.devices.autograd import TorchExecution
+from checker.devices.base import writes_arguments
 from checker.dump.reader import read_dump
 from checker.errors import InputError
 from checker.options import Options
@@ -152,3 +155,27 @@ def test_the_divisor_of_the_cpus_std_does_not_excuse_an_npu(tmp_path, kind, stat
     task = Task(case, Options(), "mindspore")
     result = judge_case(task, Session(task, device, lambda *_: None))
     assert (result.status, "correction is 0" in str(result.notes)) == (status, kind == "cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "rest"),
+    [
+        ("Functional.dropout", [0.5, True]),
+        ("Functional.dropout2d", [0.5, True]),
+        ("Functional.hardtanh", [0.0, 0.5]),
+        ("Functional.leaky_relu", [0.1]),
+        ("Functional.threshold", [0.1, 2.0]),
+    ],
+)
+def test_inplace_may_be_given_by_position(judged, name, rest):
+    x = tensor([4, 8, 6, 6], dtype="torch.float32", requires_grad=True)
+    (result,) = judged(call(f"{name}.0", [x, *rest, True], [x], grads=[x]), framework="pytorch").values()
+    assert statuses(result) == ["pass", "pass"], result
+
+
+@pytest.mark.parametrize("name", ["Functional.relu", "MintFunctional.relu"])
+def test_mindspores_inplace_may_be_given_by_position(name):
+    assert [writes_arguments(lookup("mindspore", name), Arguments([X, flag])) for flag in (True, False)] == [
+        True,
+        False,
+    ]
