@@ -137,7 +137,11 @@ class Floors:
         aligned, others = self._operands
         extra = [] if self.sensitivity is None else [self.sensitivity]
         size = max(self._bench_peak, others, *map(peak, aligned + extra))
-        return (2 if self.expected.control_is_device else 8) * self.precision.slack * self.precision.eps * size
+        precision = self.precision
+        # Terms that are subnormal are each rounded to a fixed spacing, however small they are.
+        terms = max((operand.numel() for operand in self.expected.operands), default=0) / max(self.bench.numel(), 1)
+        size = max(size, precision.smallest * math.sqrt(terms)) if self.expected.kind is Kind.SUMMING else size
+        return (2 if self.expected.control_is_device else 8) * precision.slack * precision.eps * size
 
     def _control_error(self, block: Block) -> torch.Tensor:
         error = finite_magnitude(self.rounded_control(block) - self.bench[block])

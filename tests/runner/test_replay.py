@@ -179,3 +179,12 @@ def test_mindspores_inplace_may_be_given_by_position(name):
         True,
         False,
     ]
+
+
+@pytest.mark.parametrize(("framework", "dtype"), [("pytorch", "torch.float16"), ("mindspore", "Float16")])
+@pytest.mark.parametrize("rows", [48, 2048])
+def test_a_gradient_summed_from_subnormal_products_raises_no_alarm(judged, framework, dtype, rows):
+    weight, x = (tensor(shape, dtype=dtype, requires_grad=True) for shape in ([256], [rows, 256]))
+    gradient = tensor([rows, 256], -2e-6, 2e-6, dtype)
+    (result,) = judged(call("Tensor.__mul__.0", [weight, x], [x], grads=[gradient]), framework=framework).values()
+    assert statuses(result) == ["pass", "pass"], result.backward.message
