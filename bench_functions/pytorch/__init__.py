@@ -9,7 +9,7 @@ from torch.nn import functional
 from bench_functions import constraints
 from bench_functions.api import Api, Kind, Table
 from bench_functions.arguments import INPUT
-from bench_functions.pytorch import batched, core, indexing, layers, linalg, namesakes, nn
+from bench_functions.pytorch import batched, core, indexing, layers, linalg, namesakes, nn, recurrent
 from bench_functions.pytorch.rows import derive
 
 FACTS = core.FACTS | indexing.FACTS | linalg.FACTS
@@ -68,7 +68,7 @@ def _foreach() -> Table:
 
 
 def _functions() -> Table:
-    table = _bound(torch, NN_FACTS | FACTS | _foreach()) | layers.FACTS
+    table = _bound(torch, NN_FACTS | FACTS | _foreach()) | layers.FACTS | recurrent.FACTS
     table["svd"] = linalg.with_fixed_signs(table["svd"])
     for space, facts in (("linalg", linalg.LINALG), ("fft", linalg.FFT), ("special", linalg.SPECIAL)):
         for name, row in facts.items():
@@ -89,6 +89,12 @@ def _methods() -> Table:
         return torch.from_numpy(tensor.numpy(force=True))
 
     table = _bound(torch.Tensor, NN_FACTS | FACTS | _operators())
+
+    def moved(tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return tensor.clone()
+
+    # A replay copies every tensor to the device and back, whichever device the dump names.
+    table |= dict.fromkeys(("cpu", "cuda", "npu"), Api(moved, Kind.EXACT, path=moved))
     return table | {"numpy": Api(lambda tensor, force=False: tensor.detach(), Kind.EXACT, path=as_array)}
 
 

@@ -1,15 +1,15 @@
 """The low-level functions of `torch` that layers and optimisers call. Their signatures are not `functional`'s."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
 from bench_functions import canonical, constraints
-from bench_functions.api import Api, Arguments, Kind, Reading, Recorded, Table, Unsupported
-from bench_functions.arguments import Arg, is_integer
+from bench_functions.api import Api, Arguments, Kind, Table, Unsupported
+from bench_functions.arguments import Arg
 from bench_functions.constraints import all_of, indices_in_range, non_negative, size_along
 from bench_functions.pytorch.nn import bag_offsets
 from bench_functions.pytorch.rows import Rows
@@ -87,38 +87,36 @@ def batch_norm_backward_elemt(
     return (result * _channels(invstd if weight is None else invstd * weight, input)).to(input.dtype)
 
 
-# Recurrent layers. A packed sequence has one more leading argument, its batch sizes.
+def _jagged_length(left: Tensor, right: Tensor) -> int:
+    """Of the axis that `offs` cuts into groups."""
+    return right.shape[1] if left.ndim == 3 else left.shape[1 if right.ndim == 2 else 0]
 
 
-def _is_packed(arguments: Arguments) -> bool:
-    return is_integer(arguments.get(1, "batch_sizes"))
+def grouped_mm(
+    input: Tensor, mat2: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: Any = None
+) -> Tensor:
+    """torch's own takes no float64."""
+    if bias is not None:
+        raise Unsupported("a grouped product with a bias is not covered")
+    if offs is None:
+        return (input @ mat2).to(out_dtype or input.dtype)
+    ends = offs.tolist()
+    if ends[-1] != _jagged_length(input, mat2):
+        raise Unsupported("the elements past the last offset have no defined result or gradient")
+    groups = [slice(start, end) for start, end in pairwise([0, *ends])]
+    if mat2.ndim == 3:
+        result = torch.cat([input[group] @ weight for group, weight in zip(groups, mat2, strict=True)])
+    elif input.ndim == 3:
+        result = torch.cat([weight @ mat2[:, group] for group, weight in zip(groups, input, strict=True)], 1)
+    else:
+        result = torch.stack([input[:, group] @ mat2[group] for group in groups])
+    return result.to(out_dtype or input.dtype)
 
 
-def _batch_sizes(sizes: Tensor, arguments: Arguments, _: Generator) -> Tensor:
-    """Falling sizes that start at the whole batch and add up to the number of rows."""
-    state = arguments.args[2]
-    batch, steps = (state if torch.is_tensor(state) else state[0]).shape[1], len(sizes)
-    if steps == 1:
-        return sizes
-    share, extra = divmod(len(arguments.args[0]) - batch, steps - 1)
-    return torch.tensor([batch, *(share + (step < extra) for step in range(steps - 1))])
-
-
-def _recurrent(layer: Callable[..., Any]) -> Api:
-    def packed(data: Tensor, batch_sizes: Tensor, *args: Any) -> Any:
-        return layer(data, batch_sizes.cpu(), *args)
-
-    def restore(arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
-        layers, dropout, training = (arguments.get(position + _is_packed(arguments)) for position in (4, 5, 6))
-        api = replace(row, reference=packed, path=packed) if _is_packed(arguments) else None
-        if not (dropout and training and layers > 1):
-            return [Reading(arguments, api=api)]
-        arguments.set(0.0, 5 + _is_packed(arguments))
-        return [Reading(arguments, "replayed without the dropout between layers", certain=False, api=api)]
-
-    constrain = constraints.when(_is_packed, constraints.rewrite(Arg(1), _batch_sizes))
-    row = Api(layer, Kind.SUMMING, constrain=constrain, restore=restore, autocast=True)
-    return row
+def _group_ends(ends: Tensor, arguments: Arguments, _: Generator) -> Tensor:
+    """Rising to the whole length, in the steps of 16 that GPU kernels ask for."""
+    length = _jagged_length(*arguments.args[:2])
+    return torch.cat([ends.clamp(0, length).sort().values[:-1] // 16 * 16, ends.new_tensor([length])])
 
 
 def _adam(step: Callable[..., None]) -> Api:
@@ -162,7 +160,13 @@ FACTS: Table = {
     "batch_norm_gather_stats": Api(batch_norm_gather_stats_with_counts, Kind.SUMMING, constrain=_COUNTS, mutates=True),
     "batch_norm_backward_reduce": Api(batch_norm_backward_reduce, Kind.SUMMING),
     "batch_norm_backward_elemt": Api(batch_norm_backward_elemt, Kind.ROWWISE, composite=True),
-    **{name: _recurrent(getattr(torch, name)) for name in ("gru", "lstm", "rnn_relu", "rnn_tanh")},
+    **rows.normalising("_weight_norm", gradient=Kind.SUMMING),
+    **rows.pointwise("_safe_softmax _softmax", gradient=Kind.ROWWISE),
+    **rows.rowwise("_log_softmax"),
+    **rows.exact("_int_mm"),
+    "_grouped_mm": Api(
+        grouped_mm, Kind.SUMMING, constrain=constraints.rewrite(Arg(2, "offs"), _group_ends), composite=True
+    ),
     **{name: _adam(getattr(torch, name)) for name in ("_fused_adam_", "_fused_adamw_")},
 }
 FACTS["batch_norm_gather_stats_with_counts"] = FACTS["batch_norm_gather_stats"]

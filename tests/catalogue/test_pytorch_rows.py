@@ -59,6 +59,16 @@ REPLAYED = [
     ("Torch._fused_adamw_", LISTS, [None], ADAM),
     ("VF.lstm", [t(5, 3, 4), STATE, WEIGHTS, True, 1, 0.0, True, False, False], [t(5, 3, 2), *STATE]),
     ("VF.lstm", [t(9, 4), index(4, high=3), STATE, WEIGHTS, True, 1, 0.0, True, False], [t(9, 2), *STATE]),
+    (
+        "Torch._pack_padded_sequence",
+        [t(5, 3, 4), t(3, dtype="int64", low=2, high=5), False],
+        [t(10, 4), index(5, high=3)],
+    ),
+    ("Torch._pad_packed_sequence", [t(10, 4), index(5, high=3), False, 0.0, 5], [t(5, 3, 4), index(3, high=5)]),
+    ("Torch._grouped_mm", [t(70, 8), t(3, 8, 4)], [t(70, 4)], {"offs": t(3, dtype="int32", low=20, high=70)}),
+    ("Torch._weight_norm", [X, t(4, 1), 0], [X]),
+    ("Torch._softmax", [X, 1, False], [X]),
+    ("Tensor.cuda", [X, 3], [X]),
     ("Functional.fractional_max_pool2d", [t(1, 2, 8, 8), 2, 3], [t(1, 2, 3, 3)]),
 ]
 RECORDED = [
@@ -86,6 +96,14 @@ def test_a_recorded_output_must_fit_one_meaning(tmp_path):
         for at, (name, args, output, _) in enumerate(RECORDED)
     ]
     assert [row.result.status for row in results(tmp_path, calls)] == [status for *_, status in RECORDED]
+
+
+@pytest.mark.parametrize("shapes", [((48, 8), (3, 8, 4)), ((3, 4, 8), (8, 48)), ((4, 48), (48, 8))])
+def test_a_grouped_product_agrees_with_torchs_kernel(shapes):
+    torch.manual_seed(0)
+    operands, offs = [torch.randn(shape) for shape in shapes], torch.tensor([16, 16, 48], dtype=torch.int32)
+    result = lookup("pytorch", "Torch._grouped_mm").reference(*operands, offs)
+    torch.testing.assert_close(result, torch._grouped_mm(*operands, offs))
 
 
 def test_synchronised_batch_norm_adds_up_to_batch_norm():

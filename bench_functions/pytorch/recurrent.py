@@ -1,0 +1,71 @@
+"""Recurrent layers and their packed sequences, which have one more leading argument: the batch sizes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+
+from bench_functions import constraints
+from bench_functions.api import Api, Arguments, Kind, Reading, Recorded, Table
+from bench_functions.arguments import Arg, is_integer
+
+
+def _is_packed(arguments: Arguments) -> bool:
+    return is_integer(arguments.get(1, "batch_sizes"))
+
+
+def _falling_sizes(batch: int, steps: int, rows: int) -> Tensor:
+    """They start at the whole batch and add up to the number of rows."""
+    share, extra = divmod(rows - batch, max(steps - 1, 1))
+    return torch.tensor([batch, *(share + (step < extra) for step in range(steps - 1))])
+
+
+def _batch_sizes(sizes: Tensor, arguments: Arguments, _: Generator) -> Tensor:
+    state = arguments.args[2]
+    return _falling_sizes((state if torch.is_tensor(state) else state[0]).shape[1], len(sizes), len(arguments.args[0]))
+
+
+def _sizes_to_pad(sizes: Tensor, arguments: Arguments, _: Generator) -> Tensor:
+    return _falling_sizes(int(sizes.max()), len(sizes), len(arguments.args[0]))
+
+
+def _recurrent(layer: Callable[..., Any]) -> Api:
+    def packed(data: Tensor, batch_sizes: Tensor, *args: Any) -> Any:
+        return layer(data, batch_sizes.cpu(), *args)
+
+    def restore(arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
+        layers, dropout, training = (arguments.get(position + _is_packed(arguments)) for position in (4, 5, 6))
+        api = replace(row, reference=packed, path=packed) if _is_packed(arguments) else None
+        if not (dropout and training and layers > 1):
+            return [Reading(arguments, api=api)]
+        arguments.set(0.0, 5 + _is_packed(arguments))
+        return [Reading(arguments, "replayed without the dropout between layers", certain=False, api=api)]
+
+    constrain = constraints.when(_is_packed, constraints.rewrite(Arg(1), _batch_sizes))
+    row = Api(layer, Kind.SUMMING, constrain=constrain, restore=restore, autocast=True)
+    return row
+
+
+def _falling(lengths: Tensor, arguments: Arguments, _: Generator) -> Tensor:
+    return lengths.sort(descending=True).values
+
+
+def _pack(padded: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    return torch._pack_padded_sequence(padded, lengths.cpu(), batch_first)
+
+
+def _pad(data: Tensor, batch_sizes: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    return torch._pad_packed_sequence(data, batch_sizes.cpu(), *args)
+
+
+FACTS: Table = {
+    "_pack_padded_sequence": Api(
+        _pack, Kind.EXACT, constrain=constraints.rewrite(Arg(1), _falling), data_shaped=True, path=_pack
+    ),
+    "_pad_packed_sequence": Api(
+        _pad, Kind.EXACT, constrain=constraints.rewrite(Arg(1), _sizes_to_pad), data_shaped=True, path=_pad
+    ),
+    **{name: _recurrent(getattr(torch, name)) for name in ("gru", "lstm", "rnn_relu", "rnn_tanh")},
+}
