@@ -1,8 +1,8 @@
 """MindSpore's Primitives, by class name. A Primitive's attributes are the keyword arguments of its reference."""
 
 from bench_functions.api import Table
-from bench_functions.primitives import axes, layers, plain, windows
+from bench_functions.primitives import axes, layers, padding, plain, windows
 
 TABLE: Table = {
-    f"Primitive.{name}": row for module in (plain, axes, windows, layers) for name, row in module.TABLE.items()
+    f"Primitive.{name}": row for module in (plain, axes, windows, padding, layers) for name, row in module.TABLE.items()
 }

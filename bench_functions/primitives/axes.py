@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from bench_functions.api import Api, Arguments, Reading, Recorded, Table
 from bench_functions.arguments import tensors
@@ -129,18 +128,6 @@ def _slice_masks(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]
             yield {"end_mask": end_mask, "shrink_axis_mask": sum(1 << axis for axis in shrunk)}
 
 
-def _paddings(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
-    totals = [after - before for before, after in zip(first_tensor(arguments).shape, outputs[0].shape, strict=True)]
-    sides = [
-        dict.fromkeys((before, total - before) for before in (total // 2, 0, total, -(-total // 2))) for total in totals
-    ]
-    return ({"paddings": paddings} for paddings in product(*sides))
-
-
-def _pad(x: Tensor, paddings: Any) -> Tensor:
-    return functional.pad(x, [side for pair in reversed(plain(paddings)) for side in pair])
-
-
 def _unit_vectors(x: Tensor, axis: Any = 0, epsilon: float = 1e-4) -> Tensor:
     return x / x.square().sum(spread(axis), keepdim=True).clamp(min=epsilon).sqrt()
 
@@ -198,7 +185,6 @@ TABLE: Table = {
     "StridedSlice": inferred(
         OPS["strided_slice"], _MASKS, _slice_masks, lambda found: not any(found[0].values()), True
     ),
-    "Pad": inferred(like("pad", _pad, restore=None), "paddings", _paddings, complete=False),
     "Gather": guessed(OPS["gather"], "batch_dims", 0, 1, 2, 3, complete=True, tried=True),
     "OneHot": inferred(_ONE_HOT, "axis", _every_axis(of_output=True), tried=True),
     "OneHotExt": inferred(_ONE_HOT, "axis", _every_axis(of_output=True), tried=True),

@@ -66,12 +66,15 @@ def _slice(input: Tensor, dim: int, start: int, end: int, step: int) -> Tensor:
     return input[(slice(None),) * (dim % input.dim()) + (slice(start, end, step),)]
 
 
+_FIRST_ARGUMENT = Api(lambda value, *_: value, Kind.EXACT)
+
 TABLE: Table = {
     **_named("Functional.", _AS_OPS),
     **_named("Mint.", _AS_MINT),
     **_named("MintFunctional.", _AS_MINT_LAYERS),
     **dict.fromkeys(("SliceExt", "SliceExtView"), Api(_slice, Kind.EXACT)),
-    **dict.fromkeys(("Depend", "Contiguous"), Api(lambda value, *_: value, Kind.EXACT)),
+    **dict.fromkeys(("Depend", "Contiguous"), _FIRST_ARGUMENT),
+    "SameTypeShape": replace(_FIRST_ARGUMENT, path="mindspore.ops.operations._inner_ops.SameTypeShape"),
     "AddLayerNormV2": replace(
         OPS["add_layer_norm"],
         reference=spelled(OPS["add_layer_norm"].reference, "x1 x2 gamma beta epsilon additionalOut:additional_output"),

@@ -115,6 +115,29 @@ def _convolve_transposed(x: Tensor, weight: Tensor, shape: Any, **attributes: An
     return torch.autograd.grad(total, image, create_graph=x.requires_grad or weight.requires_grad)[0]
 
 
+def _transposed_3d_attributes(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
+    channels = {"in_channel": arguments.args[0].shape[1], "out_channel": outputs[0].shape[1]}
+    return (attributes | channels for attributes in _transposed_attributes(arguments, outputs))
+
+
+def _convolve_transposed_3d(x: Tensor, weight: Tensor, bias: None = None, **attributes: Any) -> Tensor:
+    """Unlike the 2-d one, it is not given its result's shape."""
+    strides, dilations, extras = (
+        spread(attributes.get(name, default), 3)[-3:]
+        for name, default in (("stride", 1), ("dilation", 1), ("output_padding", 0))
+    )
+    pads, sizes = spread(attributes.get("pad", 0), 6), []
+    for axis, (size, width) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
+        span, stride = dilations[axis] * (width - 1) + 1, strides[axis]
+        by_mode = {
+            "same": size * stride,
+            "valid": size * stride + max(span - stride, 0),
+            "pad": (size - 1) * stride + span - sum(pads[2 * axis : 2 * axis + 2]) + extras[axis],
+        }
+        sizes.append(by_mode[attributes.get("pad_mode", "valid").lower()])
+    return _convolve_transposed(x, weight, (len(x), weight.shape[1] * attributes.get("group", 1), *sizes), **attributes)
+
+
 def _poolings(arguments: Arguments, outputs: Outputs, paddings: Sequence[Any]) -> Iterator[Any]:
     sizes, results = arguments.args[0].shape[2:], outputs[0].shape[2:]
     choices = [
@@ -231,6 +254,9 @@ TABLE: Table = {
     "Conv3D": _CONVOLUTION,
     "Conv2DTranspose": _TRANSPOSED,
     "Conv2DBackpropInput": replace(_TRANSPOSED, path="mindspore.ops.operations.nn_ops.Conv2DBackpropInput"),
+    "Conv3DTranspose": inferred(
+        like("conv_transpose3d", _convolve_transposed_3d), "kernel_size", _transposed_3d_attributes, False, tried=True
+    ),
     "MaxPool": inferred(_MAXIMUM, "kernel_size", _pool_attributes, complete=False),
     "MaxPool3D": inferred(_MAXIMUM, "kernel_size", _pool_3d_attributes("pad_list", [{}]), complete=False),
     "MaxPool3DWithArgmax": inferred(bound(like("max_pool3d"), _with_indices), "ksize", _padded_pool_attributes, False),

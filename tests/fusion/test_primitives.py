@@ -1,6 +1,7 @@
 """Primitives against MindSpore's own, with their attributes given and with them inferred from the outputs."""
 
 import inspect
+import pkgutil
 from functools import partial
 
 import pytest
@@ -45,6 +46,25 @@ CASES = [
     ("StridedSlice", {}, [CUBE, (0, 1, 0), (3, 3, 3), (1, 1, 2)]),
     ("StridedSlice", {"shrink_axis_mask": 2, "end_mask": 4}, [CUBE, (0, 1, 0), (3, 2, 0), (1, 1, 1)]),
     ("Pad", {"paddings": ((0, 0), (1, 1), (0, 2))}, [CUBE]),
+    *[
+        ("MirrorPad", {"mode": mode}, [CUBE, torch.tensor([[0, 0], [1, 2], [2, 0]])])
+        for mode in ("REFLECT", "SYMMETRIC")
+    ],
+    *[("PadV3", {"mode": mode}, [IMAGE, (1, 2, 3, 0), None]) for mode in ("edge", "reflect", "circular")],
+    ("PadV3", {"mode": "constant"}, [IMAGE, torch.tensor([1, 2, 3, 0]), ONE]),
+    ("SameTypeShape", {}, [CUBE, CUBE + 1]),
+    *[
+        (
+            "Conv3DTranspose",
+            {"in_channel": 2, **convolution(kernel, **more)},
+            [x(1, 2, 3, 3, 3), x(2, 6, *[kernel] * 3)],
+        )
+        for kernel, more in (
+            (2, {"stride": 2}),
+            (3, {"stride": 2, "pad_mode": "same"}),
+            (4, {"stride": 2, "pad_mode": "pad", "pad": 1}),
+        )
+    ],
     ("Gather", {}, [x(5, 4), index(5, 2, 3), 0]),
     ("Gather", {"batch_dims": 1}, [x(2, 5), index(5, 2, 3), 1]),
     ("OneHot", {"axis": 0}, [index(3, 3), 3, ONE, ONE * 0]),
@@ -126,7 +146,7 @@ CASES = [
 
 def primitive(name):
     if isinstance(path := TABLE[f"Primitive.{name}"].path, str):
-        return getattr(ms.ops.operations.nn_ops, path.rpartition(".")[2])
+        return pkgutil.resolve_name(path)
     return next(getattr(at, name) for at in (ms.ops, ms.ops.operations, ms.ops.auto_generate) if hasattr(at, name))
 
 
