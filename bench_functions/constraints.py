@@ -121,7 +121,9 @@ def unique_indices(index: Arg = INDEX, size: Size | None = None, along: Arg | in
     return rewrite(index, change)
 
 
-def class_targets(target: Arg = TARGET, scores: Arg = INPUT, ignore_index: Arg | None = None) -> Constraint:
+def class_targets(
+    target: Arg = TARGET, scores: Callable[[Arguments], Tensor] = INPUT, ignore_index: Arg | None = None
+) -> Constraint:
     """Class numbers, among which the ignored one keeps a share; or probabilities, where the target is floating."""
 
     def change(tensor: Tensor, arguments: Arguments, generator: Generator) -> Tensor:

@@ -105,6 +105,10 @@ def _explicit_epsilon(arguments: Arguments, _: Sequence[Recorded]) -> list[Readi
     ]
 
 
+_LINEAR_TARGETS = class_targets(
+    Arg(2, "target"), lambda call: call.get(1, "linear_weight")[None], Arg(None, "ignore_index", default=-100)
+)
+
 FACTS: Table = {
     **rows.exact("channel_shuffle hardshrink hardtanh pixel_shuffle pixel_unshuffle relu relu6 threshold"),
     **rows.exact("pad unfold", gradient=Kind.SUMMING),
@@ -136,6 +140,7 @@ FACTS: Table = {
     **rows.summing(
         "cross_entropy nll_loss", constrain=class_targets(ignore_index=Arg(4, "ignore_index", default=-100))
     ),
+    **rows.summing("linear_cross_entropy", constrain=_LINEAR_TARGETS),
     **rows.summing("multi_margin_loss", constrain=class_targets()),
     **rows.summing("multilabel_margin_loss", constrain=rewrite(TARGET, _label_sets)),
     **rows.summing("binary_cross_entropy", constrain=all_of(probabilities(), probabilities(TARGET))),

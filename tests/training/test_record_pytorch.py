@@ -338,3 +338,8 @@ def test_unusual_tensors_do_not_disturb_the_step(tmp_path):
     assert given.shape == (3,)
     assert torch.allclose(given.sin(), sine)
     assert by_name(dump)["Torch.fft.fft.0"].outputs[0].dtype == "complex64"
+
+
+def test_a_function_goes_by_its_public_name(tmp_path):
+    x = torch.ones(2)
+    assert list(by_name(recorded(tmp_path, lambda: F.threshold(x, 0.5, 2.0)))) == ["Functional.threshold.0"]

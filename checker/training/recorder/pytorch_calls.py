@@ -36,7 +36,7 @@ def _public_names() -> dict[int, tuple[Any, str | None]]:
     for prefix, members in (*((prefix, vars(home)) for prefix, home in homes.items()), ("Tensor", methods)):
         own_name_first = sorted(
             (item for item in members.items() if callable(item[1]) and not isinstance(item[1], type)),
-            key=lambda item: getattr(item[1], "__name__", "") != item[0],
+            key=lambda item: (_is_private(item[0]), getattr(item[1], "__name__", "") != item[0]),
         )
         for name, function in own_name_first:
             special = name.startswith("__") and name not in (*OPERATORS, "__getitem__", "__setitem__", "__bool__")
@@ -44,6 +44,10 @@ def _public_names() -> dict[int, tuple[Any, str | None]]:
             names.setdefault(id(function), (function, None if silent else f"{prefix}.{name}"))
     names[id(torch._VF.lstm)] = (torch._VF.lstm, "VF.lstm")
     return names
+
+
+def _is_private(name: str) -> bool:
+    return name.startswith("_") and not name.startswith("__")
 
 
 def _name_of(function: Any) -> str | None:
