@@ -22,7 +22,7 @@ from checker.runner.trial import Trial, build_trials
 
 def judge_case(task: Task, session: Session) -> CaseResult:
     case = task.case
-    results = []
+    results: list[CaseResult] = []
     try:
         if case.exchange:
             return judge_exchange(case, case.exchange, task.options.standard)
@@ -30,7 +30,7 @@ def judge_case(task: Task, session: Session) -> CaseResult:
             raise Skip(SkipReason.NO_REFERENCE, f"the catalogue has no reference for {case.call.api}")
         on_npu = case.replay and session.device is not None and session.device.environment.device == "npu"
         for trial in build_trials(case, api):
-            if trial.cpu_only and on_npu:
+            if (trial.cpu_only and on_npu) or (trial.fallback and case.replay and results[-1].status.is_finding):
                 continue
             results.append(judge_trial(trial, session))
             # Both sides of a replay follow one reading, so only a point that vendors leave open needs the next.

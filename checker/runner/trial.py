@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from bench_functions.api import Api, Arguments, Kind, Reading, Recorded
+from bench_functions.api import Api, Arguments, Reading, Recorded
 from checker.devices.base import Gradients, Skip, flatten, tensors_of, with_tensors
 from checker.dump.dtypes import is_complex, is_floating
 from checker.dump.model import Call, TensorSpec, tensor_specs
@@ -20,6 +20,7 @@ from checker.inputs.layouts import with_strides_like
 from checker.inputs.synthesis import synthesise
 from checker.records import SkipReason
 from checker.runner.case import Case
+from checker.runner.mixed_precision import implicit_cast
 from checker.scoring.precision import is_inexact
 
 # Their result is meant to depend on how the input lies in memory.
@@ -41,6 +42,7 @@ class Trial:
     note: str = ""
     certain: bool = True
     cpu_only: bool = False
+    fallback: bool = False  # its inputs differ from the trial before, so its replay cannot clear that one
 
     @property
     def reads_layout(self) -> bool:
@@ -131,26 +133,20 @@ def build_trials(case: Case, api: Api) -> Iterator[Trial]:
         trial = _with_arguments(trial, reading.arguments)
         if trial.api.constrain and not any(spec.data_name for spec in specs):
             trial = trial.constrained(tensors_of(trial.arguments))
-        tensors = _as_under_autocast(trial)
-        strides = [None if origin is None else specs[origin].strides for origin in trial.origins]
-        tensors = [with_strides_like(t.contiguous(), like) for t, like in zip(tensors, strides, strict=True)]
-        yield replace(trial, arguments=with_tensors(trial.arguments, tensors))
+        cast = implicit_cast(trial.framework, trial.name, trial.api, trial.arguments, recorded)
+        if not (cast and cast.certain):
+            yield _as_run(trial, specs, None)
+        if cast:
+            note = "; ".join(filter(None, (trial.note, cast.note)))
+            yield _as_run(replace(trial, note=note, fallback=not cast.certain), specs, cast.dtype)
 
 
-def _as_under_autocast(trial: Trial) -> list[torch.Tensor]:
-    """Autocast and MindSpore's amp cast the inputs after the dumper has seen them; the output's dtype tells to what."""
-    tensors = tensors_of(trial.arguments)
-    given = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
-    result = next((output.dtype for output in trial.recorded if output.dtype.is_floating_point), None)
-    names_dtype = any(isinstance(x, torch.dtype) for x in flatten((trial.arguments.args, trial.arguments.kwargs)))
-    if result is None or names_dtype or given <= {result} or trial.api.kind in (Kind.EXACT, Kind.SHAPE_ONLY):
-        return tensors
-    lowered = trial.api.autocast and result.itemsize == 2 and torch.float32 in given
-    promotes_itself = trial.api.kind is Kind.POINTWISE and result in given
-    raised = result == torch.float32 and torch.float64 not in given and not promotes_itself
-    if not (lowered or raised) or trial.name.startswith("NPU."):
-        return tensors
-    return [tensor.to(result) if tensor.is_floating_point() else tensor for tensor in tensors]
+def _as_run(trial: Trial, specs: list[TensorSpec], dtype: torch.dtype | None) -> Trial:
+    """With the recorded strides, and with its floating-point tensors in `dtype`."""
+    tensors = [t.to(dtype) if dtype and t.is_floating_point() else t for t in tensors_of(trial.arguments)]
+    strides = [None if origin is None else specs[origin].strides for origin in trial.origins]
+    tensors = [with_strides_like(t.contiguous(), like) for t, like in zip(tensors, strides, strict=True)]
+    return replace(trial, arguments=with_tensors(trial.arguments, tensors))
 
 
 def argument_slots(call: Call) -> dict[int, TensorSpec | None] | None:

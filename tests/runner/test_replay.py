@@ -2,8 +2,9 @@ import math
 
 import numpy as np
 import pytest
+import torch
 
-from bench_functions.api import Arguments
+from bench_functions.api import Arguments, Recorded
 from bench_functions.catalogue import lookup
 from checker.devices.autograd import TorchExecution
 from checker.devices.base import writes_arguments
@@ -12,6 +13,7 @@ from checker.errors import InputError
 from checker.options import Options
 from checker.records import Environment, SkipReason, Status
 from checker.runner.case import Task
+from checker.runner.mixed_precision import implicit_cast
 from checker.runner.plan import plan_cases
 from checker.runner.replay import judge_case
 from checker.runner.session import Session
@@ -188,3 +190,23 @@ def test_a_gradient_summed_from_subnormal_products_raises_no_alarm(judged, frame
     gradient = tensor([rows, 256], -2e-6, 2e-6, dtype)
     (result,) = judged(call("Tensor.__mul__.0", [weight, x], [x], grads=[gradient]), framework=framework).values()
     assert statuses(result) == ["pass", "pass"], result.backward.message
+
+
+def test_inputs_are_cast_as_to_float_casts_them(judged):
+    half = X.astype(np.float16)
+    calls = [
+        call("Mint.sin.0", [X], [np.sin(half.astype(np.float32)).astype(np.float16)]),
+        call("Mint.add.0", [half, X], [half + half]),
+        call("Mint.cat.0", [[X, half], 0], [np.concatenate([half, half])]),
+        call("Mint.add.1", [half, X], [half + half + 1]),
+    ]
+    results = list(judged(*calls).values())
+    assert [result.status for result in results] == ["pass", "pass", "pass", "error"]
+    assert results[0].notes == ["the inputs are cast to float16, as under to_float"]
+    assert "12 of 12 elements are wrong" in results[-1].forward.message
+    assert [result.status for result in judged(*calls, replay=True).values()] == ["pass"] * 4
+
+
+def test_a_cast_is_replayed_on_its_own_input():
+    api, recorded = lookup("mindspore", "Tensor.half"), [Recorded(X.shape, torch.float16)]
+    assert implicit_cast("mindspore", "Tensor.half", api, Arguments([torch.from_numpy(X)]), recorded) is None
