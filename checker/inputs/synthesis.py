@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 
+from checker.dump.masks import MASK_LEVEL
 from checker.dump.model import TensorSpec
 from checker.inputs.files import torch_dtype
 from checker.scoring.blocks import bits
@@ -113,7 +114,11 @@ def _is_masked(spec: TensorSpec, low: float, high: float, largest: float, count:
     if low <= -0.99 * largest:
         return high < 0.5 * largest
     mean, deviation = _moments(spec, count)
-    return low <= -9984 and abs(high) < -low / 100 and math.hypot(mean, deviation) >= 0.99 * math.sqrt(abs(low * mean))
+    return (
+        low <= MASK_LEVEL
+        and abs(high) < -low / 100
+        and math.hypot(mean, deviation) >= 0.99 * math.sqrt(abs(low * mean))
+    )
 
 
 def _finite_range(spec: TensorSpec, low: float, high: float) -> tuple[float, float]:

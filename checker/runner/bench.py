@@ -17,6 +17,7 @@ from checker.dump.model import TensorSpec
 from checker.inputs.synthesis import synthesise
 from checker.runner.trial import Trial
 from checker.scoring.blocks import finite_magnitude, peak
+from checker.scoring.masks import filled, without_fill
 from checker.scoring.precision import is_inexact
 
 UNROUNDED_KINDS = (Kind.EXACT, Kind.RANKING, Kind.SHAPE_ONLY)
@@ -127,11 +128,14 @@ class Bench:
             noise = synthesise(TensorSpec("float64", tuple(tensor.shape)), (self.trial.seed, 1, next(streams)))
             if tensor.numel() <= 2:  # these would be the extremes every time
                 noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(next(streams))).double()
+            if (fill := filled(tensor)) is not None:  # equal fills cancel exactly, and a nudge would make them differ
+                noise.masked_fill_(fill, 0)
             return tensor * noise.mul_(_NUDGE).add_(1)
 
         exact = self.exact.outputs + self.exact.gradients
         moved: list[Any] = [torch.zeros(x.shape, dtype=torch.float64) if is_inexact(x) else None for x in exact]
-        terms = max((peak(x) for x in self.tensors + self.trial.slots if x is not None and is_inexact(x)), default=0.0)
+        operands = [x for x in self.tensors + self.trial.slots if x is not None and is_inexact(x)]
+        terms = max((peak(without_fill(x)) for x in operands), default=0.0)
         for _ in range(_NUDGES):
             if not (draw := self._attempt(torch.float64, self.wanted, nudged)):
                 return None

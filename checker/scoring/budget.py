@@ -10,6 +10,7 @@ from checker.records import Metrics, Status
 from checker.scoring.blocks import as_matrix, blocks, same_bits, widened
 from checker.scoring.evidence import Expectation
 from checker.scoring.floors import Floors
+from checker.scoring.masks import set_fill_aside
 from checker.scoring.metrics import Tally, squares
 from checker.scoring.precision import is_inexact, precision_of
 
@@ -72,6 +73,7 @@ def _differs(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
 
 
 def _assess_rounded(tested: torch.Tensor, expected: Expectation, keep_shares: bool) -> Assessment:
+    tested, expected = set_fill_aside(tested, expected, ELEMENT_FACTOR)
     floors, shape = Floors(expected, tested.dtype), tested.shape
     precision, bench, tested = floors.precision, floors.bench, as_matrix(tested)
     tally, factor = Tally(precision), ELEMENT_FACTOR * precision.slack

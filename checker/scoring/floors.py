@@ -12,6 +12,7 @@ import torch
 from bench_functions.api import Kind
 from checker.scoring.blocks import SHORTEST_ROW, Block, as_matrix, blocks, finite_magnitude, peak, widened
 from checker.scoring.evidence import Expectation
+from checker.scoring.masks import without_fill
 from checker.scoring.metrics import squares
 from checker.scoring.precision import precision_of
 
@@ -102,7 +103,8 @@ class Floors:
         assert self.sensitivity is not None
         if self._bench_peak > peak(self.sensitivity) * 2.0**-30:
             return 0.0
-        return self.precision.eps * max(map(peak, self.expected.operands), default=0.0)
+        aligned, others = self._operands
+        return self.precision.eps * max(others, 0.0, *map(peak, aligned))
 
     @cached_property
     def _bench_peak(self) -> float:
@@ -119,7 +121,7 @@ class Floors:
     @cached_property
     def _operands(self) -> tuple[list[torch.Tensor], float]:
         """The operands that line up with the output, and the peak of the others."""
-        shape, operands = self.expected.bench.shape, self.expected.operands
+        shape, operands = self.expected.bench.shape, list(map(without_fill, self.expected.operands))
         aligned = [as_matrix(operand) for operand in operands if operand.shape == shape]
         return aligned, max((peak(operand) for operand in operands if operand.shape != shape), default=0.0)
 

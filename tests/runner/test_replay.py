@@ -210,3 +210,30 @@ def test_inputs_are_cast_as_to_float_casts_them(judged):
 def test_a_cast_is_replayed_on_its_own_input():
     api, recorded = lookup("mindspore", "Tensor.half"), [Recorded(X.shape, torch.float16)]
     assert implicit_cast("mindspore", "Tensor.half", api, Arguments([torch.from_numpy(X)]), recorded) is None
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("row", [0, -1], ids=["plain", "padded"])
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_a_row_that_is_all_masked_hides_no_fault(judged, name, row, fill):
+    scores, incoming = torch.randn(2, 24, 24, generator=torch.Generator().manual_seed(0))
+    scores[:, 18:] = scores[18:] = fill
+    y = getattr(scores.requires_grad_(), name)(-1)
+    honest = [y.detach().numpy(), torch.autograd.grad(y, scores, incoming)[0].numpy()]
+    faulty = [result.copy() for result in honest]
+    for result in faulty:
+        result[row, :4] *= 1.002
+    calls = [
+        call(f"MintFunctional.{name}.{n}", [scores.detach().numpy(), -1], [y], None, [incoming.numpy()], [gradient])
+        for n, (y, gradient) in enumerate((honest, faulty))
+    ]
+    assert [statuses(result) for result in judged(*calls).values()] == [["pass"] * 2, ["warning"] * 2]
+
+
+def test_scattered_masks_hide_no_fault_beside_them_or_in_them(judged):
+    random = np.random.default_rng(0)
+    logits = np.where(random.random((32, 32)) < 0.3, -1e9, random.normal(size=(32, 32))).astype(np.float32)
+    honest = torch.from_numpy(logits).log_softmax(-1).numpy()
+    results = honest, np.where(honest > -1e8, honest + 0.5, honest), np.maximum(honest, -65504)
+    calls = [call(f"MintFunctional.log_softmax.{n}", [logits, -1], [y]) for n, y in enumerate(results)]
+    assert [result.status for result in judged(*calls).values()] == ["pass", "error", "error"]

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from checker.analysis.overflow.search import MASK_LEVEL
 from checker.analysis.timeline import elements
+from checker.dump.masks import is_masked
 from checker.dump.model import TensorSpec
 from checker.errors import InputError
 
@@ -28,7 +28,7 @@ def distance(target: TensorSpec, golden: TensorSpec, folders: tuple[Path, Path],
     """None where nothing can be compared. With `masks`, -inf, -1e9 and the like all mean the same."""
     if elements(target) != elements(golden):
         return Distance(math.inf, math.inf, remark="the shapes differ")
-    masked = masks and _is_masked(target) and _is_masked(golden)
+    masked = masks and is_masked(target.min, target.max) and is_masked(golden.min, golden.max)
     if target.data_name and golden.data_name and target.shape == golden.shape and elements(target):
         from checker.analysis.compare.tensors import compare_files
 
@@ -40,11 +40,6 @@ def distance(target: TensorSpec, golden: TensorSpec, folders: tuple[Path, Path],
                 found.remark = f"statistics only: {error}"
             return found
     return _by_statistics(target, golden, masked)
-
-
-def _is_masked(spec: TensorSpec) -> bool:
-    low, high = spec.min, spec.max
-    return low is not None and high is not None and low <= MASK_LEVEL and (low == high or low < -30 * abs(high))
 
 
 def _by_statistics(target: TensorSpec, golden: TensorSpec, masked: bool) -> Distance | None:

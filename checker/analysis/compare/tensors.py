@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from checker.analysis.overflow.search import MASK_LEVEL
+from checker.dump.masks import MASK_LEVEL
 from checker.dump.model import TensorSpec
 from checker.inputs.files import load_tensor
 from checker.scoring.blocks import as_matrix, blocks, widened

@@ -16,6 +16,7 @@ from checker.analysis.timeline import (
     tensors_of,
 )
 from checker.dump.dtypes import FLOAT_MAXIMA
+from checker.dump.masks import MASK_LEVEL
 from checker.dump.model import Call, TensorSpec, map_leaves
 
 # Bits. HIGH and LOW are the dtype's largest and smallest finite values, where saturation mode stops.
@@ -31,7 +32,6 @@ _WORDS = {
 }
 # Tensors are scaled to float8's maximum on purpose.
 _SATURATING = {dtype: FLOAT_MAXIMA[dtype] for dtype in ("float16", "bfloat16", "float32")}
-MASK_LEVEL = -9984.0  # BERT's -10000 in bfloat16, the mildest mask in common use
 _WRITES_CONSTANTS = re.compile(r"fill|full|where|pad|setitem|scatter|put|tensor|clamp|threshold|^m(ax|in)imum$")
 _OVERWRITES = re.compile(
     r"^(copy|inplacecopy|fill|zero|setitem|uniform|normal|bernoulli|random|exponential|assign)$|like$"
