@@ -343,3 +343,9 @@ def test_unusual_tensors_do_not_disturb_the_step(tmp_path):
 def test_a_function_goes_by_its_public_name(tmp_path):
     x = torch.ones(2)
     assert list(by_name(recorded(tmp_path, lambda: F.threshold(x, 0.5, 2.0)))) == ["Functional.threshold.0"]
+
+
+def test_the_gradient_of_a_conjugate_view_is_its_own(tmp_path):
+    x, incoming = leaf(4), torch.randn(3, dtype=torch.complex64)
+    dump = recorded(tmp_path, lambda: torch.fft.ihfft(x).backward(incoming), task="tensor")
+    assert torch.equal(values(dump, dump.calls[0].grad_outputs)[0], incoming)

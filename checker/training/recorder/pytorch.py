@@ -117,7 +117,7 @@ class PyTorchInstrument(Instrument):
         if tensor is other or not isinstance(other, torch.Tensor):
             return tensor is other
         base = tensor._base
-        return base is _base(other) and not tensor.is_neg() and _covers(tensor, base) and _covers(other, base)
+        return base is _base(other) and _covers(tensor, base) and _covers(other, base)
 
     def records_gradients(self) -> bool:
         return torch.is_grad_enabled()
@@ -198,8 +198,10 @@ def _edge(tensor: torch.Tensor) -> Edge | None:
 
 
 def _covers(view: torch.Tensor, base: torch.Tensor) -> bool:
-    """The view shows each element of its base once."""
-    return _is_plain(view) and view.numel() == base.numel() and view.dtype == base.dtype and 0 not in view.stride()
+    """The view shows each element of its base once, and as it is."""
+    if not _is_plain(view) or view.is_conj() or view.is_neg():
+        return False
+    return view.numel() == base.numel() and view.dtype == base.dtype and 0 not in view.stride()
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
