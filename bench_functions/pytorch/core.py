@@ -52,6 +52,13 @@ def _cast_to_recorded(arguments: Arguments, recorded: Sequence[Recorded]) -> lis
     return [Reading(Arguments([source, dtype], {k: v for k, v in arguments.kwargs.items() if k == "memory_format"}))]
 
 
+def _from_the_start(arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
+    """An offset counts from the start of the storage, and a dump does not say where in it the input lies."""
+    if arguments.get(3, "storage_offset") is None:
+        return [Reading(arguments)]
+    return [Reading(arguments, "the input is taken to start its storage", certain=False)]
+
+
 def _repeated_length(arguments: Arguments) -> int | None:
     return arguments.get(None, "output_size") if torch.as_tensor(_REPEATS(arguments)).numel() > 1 else None
 
@@ -73,7 +80,8 @@ FACTS: Table = {
     **rows.exact("cartesian_prod combinations masked_fill meshgrid repeat tile unfold", gradient=Kind.SUMMING),
     **rows.exact("copy_ fill_diagonal_ zero_", mutates=True),
     **rows.exact("fill nonzero_static"),
-    **rows.exact("as_strided as_strided_scatter", gradient=Kind.SUMMING),
+    **rows.exact("as_strided", gradient=Kind.SUMMING, restore=_from_the_start),
+    **rows.exact("as_strided_scatter", gradient=Kind.SUMMING),
     **rows.exact(
         "tensor_split", constrain=constraints.ascending(Arg(1, "tensor_indices_or_sections")), data_shaped=True
     ),

@@ -1,11 +1,13 @@
 """Matrix functions, and the namespaces `torch.linalg`, `torch.fft` and `torch.special`."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from bench_functions import canonical
-from bench_functions.api import Api, Arguments, Kind, Table
+from bench_functions.api import Api, Arguments, Kind, Reading, Recorded, Table
 from bench_functions.arguments import INPUT, Arg, widened
 from bench_functions.constraints import (
     all_of,
@@ -51,6 +53,14 @@ def with_fixed_signs(row: Api, transposed: bool = False) -> Api:
     return derive(row, reference=decompose, path=decompose)
 
 
+def _explicit_cutoff(cutoff: Arg, arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
+    """Which singular values count as zero depends on the dtype by default, and the bench has another."""
+    matrix = INPUT(arguments)
+    if cutoff(arguments) is None and arguments.get(None, "atol") is None:
+        cutoff.set(arguments, torch.finfo(matrix.dtype).eps * max(matrix.shape[-2:]))
+    return [Reading(arguments)]
+
+
 FACTS: Table = {
     **rows.summing("det inverse lu matrix_power pinverse slogdet", constrain=_REGULAR),
     **rows.summing("logdet", constrain=all_of(_REGULAR, mapped(INPUT, _with_positive_determinant))),
@@ -75,11 +85,17 @@ LINALG: Table = {
     **linalg.summing("matrix_norm", constrain=when(_uses_singular_values, _REGULAR)),
     **linalg.summing("cond det inv inv_ex lu lu_factor lu_factor_ex matrix_power slogdet", constrain=_REGULAR),
     **linalg.summing("solve solve_ex svdvals", constrain=_REGULAR),
-    **linalg.summing("pinv", constrain=when(Arg(None, "hermitian"), _DEFINITE, _REGULAR)),
+    **linalg.summing(
+        "pinv",
+        constrain=when(Arg(None, "hermitian"), _DEFINITE, _REGULAR),
+        restore=partial(_explicit_cutoff, Arg(1, "rtol", "rcond")),
+    ),
     **linalg.summing("cholesky cholesky_ex eigvalsh ldl_factor ldl_factor_ex", constrain=_DEFINITE),
     **linalg.summing("solve_triangular", constrain=dominant_diagonal()),
     **linalg.summing("lu_solve", constrain=all_of(dominant_diagonal(Arg(0, "LU")), pivots(Arg(1, "pivots")))),
-    **linalg.summing("lstsq", constrain=_REGULAR, canonical=canonical.only(0)),
+    **linalg.summing(
+        "lstsq", constrain=_REGULAR, canonical=canonical.only(0), restore=partial(_explicit_cutoff, Arg(2, "rcond"))
+    ),
     **linalg.summing("qr", constrain=_REGULAR, canonical=canonical.qr_factors),
     **linalg.summing("svd", constrain=_REGULAR, canonical=canonical.svd_factors(transposed=True)),
     **linalg.summing("eigh", constrain=_DEFINITE, canonical=canonical.hermitian_eigenpairs),

@@ -71,7 +71,11 @@ REPLAYED = [
     ("Tensor.cuda", [X, 3], [X]),
     ("Functional.fractional_max_pool2d", [t(1, 2, 8, 8), 2, 3], [t(1, 2, 3, 3)]),
 ]
+FLAT = torch.tensor([[0.1], [0.7], [0.3]]) @ torch.tensor([[0.3, 1.1, 0.9]])  # of rank 1, but for rounding
 RECORDED = [
+    ("Torch.linalg.pinv", [FLAT], torch.linalg.pinv(FLAT), "pass"),
+    ("Torch.linalg.pinv", [FLAT], torch.linalg.pinv(FLAT) * 2, "error"),
+    ("Torch.as_strided", [MATRIX[1], [2], [1], 0], MATRIX[1].as_strided([2], [1], 0), "SKIP"),
     ("Torch.norm", [MATRIX, 1], torch.tensor(21.0), "pass"),
     ("Torch.norm", [MATRIX, 1], torch.tensor(9.0), "pass"),  # linalg.norm
     ("Torch.norm", [MATRIX, 1], torch.tensor(12.0), "error"),
