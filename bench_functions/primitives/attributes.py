@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from torch import Tensor
+
 from bench_functions.api import Api, Arguments, Reading, Recorded, Unsupported
 from bench_functions.arguments import tensors
 
@@ -30,8 +32,11 @@ def bound(row: Api, bind: Callable[..., Sequence[Any]]) -> Api:
 
 
 def _fits(row: Api, arguments: Arguments, recorded: Sequence[Recorded]) -> bool:
+    args = arguments.args
+    if len({x.dtype for x in args if isinstance(x, Tensor) and x.is_floating_point()}) > 1:  # mixed precision
+        args = [x.float() if isinstance(x, Tensor) and x.is_floating_point() else x for x in args]
     try:
-        outputs = row.reference(*arguments.args, **arguments.kwargs)
+        outputs = row.reference(*args, **arguments.kwargs)
     except (RuntimeError, IndexError, ValueError, ZeroDivisionError):
         return False
     return [output.shape for output in tensors(outputs)] == [output.shape for output in recorded]

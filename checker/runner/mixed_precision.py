@@ -36,4 +36,5 @@ def implicit_cast(
     if framework != "mindspore" or not (lowered or raised) or name.rpartition(".")[2].lower() in _CASTS:
         return None
     note = f"the inputs are cast to {dtype_name(result)}, as under to_float"
-    return Cast(result, result not in given or (promotes_itself and not api.mutates), note)
+    certain = api.kind is not Kind.RANDOM and (result not in given or (promotes_itself and not api.mutates))
+    return Cast(result, certain, note)

@@ -114,6 +114,8 @@ def _replay(judge: Judge, session: Session) -> CaseResult:
     try:
         execution = session.forward(trial, bench)
     except DeviceFault as fault:
+        if trial.fallback and not fault.fatal:
+            raise Skip(SkipReason.CANNOT_REBUILD, f"with the inputs cast, {fault}") from fault
         unreached = Verdict.skip(SkipReason.CANNOT_REBUILD, "the forward pass failed")
         return CaseResult(Verdict(Status.ERROR, str(fault)), unreached if case.has_backward else None, replayed=True)
     plain = Outcome(execution.outputs)
@@ -121,7 +123,8 @@ def _replay(judge: Judge, session: Session) -> CaseResult:
 
     def backward() -> Verdict:
         _require_gradients(bench)
-        if _forms(plain.outputs, 0) != _forms(bench.first.outputs, 0) and result.forward.status.is_finding:
+        shapes = _forms(bench.first.outputs, 0)  # the reference may leave out trailing work space
+        if _forms(plain.outputs, 0)[: len(shapes)] != shapes and result.forward.status.is_finding:
             raise Skip(SkipReason.CANNOT_REBUILD, "the forward pass gave another shape")
         plain.gradients = session.backward(execution, trial.incoming(plain.outputs), bench)
         return judge.backward(plain.outputs, plain.gradients)

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -237,3 +238,24 @@ def test_scattered_masks_hide_no_fault_beside_them_or_in_them(judged):
     results = honest, np.where(honest > -1e8, honest + 0.5, honest), np.maximum(honest, -65504)
     calls = [call(f"MintFunctional.log_softmax.{n}", [logits, -1], [y]) for n, y in enumerate(results)]
     assert [result.status for result in judged(*calls).values()] == ["pass", "error", "error"]
+
+
+def test_calls_under_to_float_raise_no_false_alarm_in_a_replay(judged):
+    half = partial(tensor, dtype="Float16")
+    bounds = [tensor([], value, value) for value in (0.1, 0.3)]
+    uniform, transposed = judged(
+        call("Functional.uniform.0", [[8, 16], *bounds], [half([8, 16])]),
+        call(
+            "Primitive.up.Conv3DTranspose.0", [half([1, 2, 3, 3, 3]), tensor([2, 4, 2, 2, 2])], [half([1, 4, 6, 6, 6])]
+        ),
+    ).values()
+    assert uniform.forward.skip_reason is SkipReason.CANNOT_REBUILD
+    assert transposed.forward.skip_reason in (None, SkipReason.NO_KERNEL)
+    assert not transposed.status.is_finding
+
+
+def test_a_gradient_is_judged_beside_a_finding_in_a_call_with_work_space(judged):
+    x, weight, saved = (tensor(shape, dtype="Float16") for shape in ([256, 16], [16], [256, 1]))
+    (result,) = judged(call("Primitive.norm.LayerNorm.0", [x, weight, weight], [x, saved, saved], grads=[x])).values()
+    assert result.forward.status is Status.WARNING  # MindSpore's CPU kernel rounds each step to float16
+    assert result.backward.status is not Status.SKIP
