@@ -151,7 +151,10 @@ def test_arguments(tmp_path):
 
 def test_a_step_that_raises_leaves_a_dump_and_nothing_else(tmp_path):
     def state():
-        return [dict(vars(owner)) for owner in (mint, ops, ms.Tensor, nn.Cell, ops.MatMul, ops.Primitive)], add
+        owners = (mint, ops, ms.Tensor, nn.Cell, ops.MatMul, ops.Primitive)
+        members = {(owner.__name__, name): value for owner in owners for name, value in vars(owner).items()}
+        # Not the data: `Cell` counts its instances, which the collector frees at any moment.
+        return {key: value for key, value in members.items() if callable(value)} | {"add": add}
 
     before = state()
     with pytest.raises((ValueError, RuntimeError)), checker.record(tmp_path, framework="mindspore"):
