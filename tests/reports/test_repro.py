@@ -80,8 +80,9 @@ def test_scripts_are_few_small_and_hold_no_paths(faulty):
     scripts, _ = faulty
     assert scripts["Custom.tail.0"] == scripts["Custom.tail.1"]
     assert "then shrunk" in scripts["Custom.tail.0"].read_text()
-    for script in scripts.values():
-        assert script.stat().st_size < 40_000  # the dumped input alone is 240,000 bytes
+    for name, script in scripts.items():
+        # That of attention holds a sample of its expected values; the dumped input alone is 240,000 bytes.
+        assert script.stat().st_size < (40_000 if name == "Custom.attention.0" else 16_000)
         assert str(ROOT) not in script.read_text()
 
 

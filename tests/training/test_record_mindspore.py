@@ -153,8 +153,8 @@ def test_a_step_that_raises_leaves_a_dump_and_nothing_else(tmp_path):
     def state():
         owners = (mint, ops, ms.Tensor, nn.Cell, ops.MatMul, ops.Primitive)
         members = {(owner.__name__, name): value for owner in owners for name, value in vars(owner).items()}
-        # Not the data: `Cell` counts its instances, which the collector frees at any moment.
-        return {key: value for key, value in members.items() if callable(value)} | {"add": add}
+        members.pop(("Cell", "total_instance_count"), None)  # it falls whenever the collector frees a cell
+        return members | {"add": add}
 
     before = state()
     with pytest.raises((ValueError, RuntimeError)), checker.record(tmp_path, framework="mindspore"):
