@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -170,6 +171,33 @@ def grouped(describe: Callable[..., dict[str, Any]], single: bool = False, **fac
     return Api(reference, Kind.SUMMING, constrain=constrain, canonical=canonical, composite=True, **facts)
 
 
+def _jagged_length(left: Tensor, right: Tensor) -> int:
+    """Of the axis that `offs` cuts into groups."""
+    return right.shape[1] if left.ndim == 3 else left.shape[1 if right.ndim == 2 else 0]
+
+
+def grouped_mm(
+    input: Tensor, mat2: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: Any = None
+) -> Tensor:
+    """torch's own takes no float64."""
+    if bias is not None:
+        raise Unsupported("a grouped product with a bias is not covered")
+    if offs is None:
+        return (input @ mat2).to(out_dtype or input.dtype)
+    if offs[-1] != _jagged_length(input, mat2):
+        raise Unsupported("the elements past the last offset have no defined result or gradient")
+    product = partial(grouped_matmul, group_list=offs, split_item=3, output_dtype=out_dtype)
+    if input.ndim == 3:  # groups of columns are the groups of rows of the transposed product
+        return product(mat2.mT, input.mT)[0].mT
+    return product(input, mat2, group_type=0 if mat2.ndim == 3 else 2)[0]
+
+
+def _group_ends(ends: Tensor, arguments: Arguments, _: Generator) -> Tensor:
+    """Rising to the whole length, in the steps of 16 that GPU kernels ask for."""
+    length = _jagged_length(*arguments.args[:2])
+    return torch.cat([ends.clamp(0, length).sort().values[:-1] // 16 * 16, ends.new_tensor([length])])
+
+
 def _shuffled(index: Tensor, _: Arguments, generator: Generator) -> Tensor:
     return torch.randperm(index.numel(), generator=generator).view(index.shape)
 
@@ -226,6 +254,7 @@ PYTORCH: Table = {
         ),
         composite=True,
     ),
+    "Torch._grouped_mm": Api(grouped_mm, Kind.SUMMING, constrain=rewrite(Arg(2, "offs"), _group_ends), composite=True),
     "NPU.npu_grouped_matmul": grouped(
         spelled(dict, f"x weight {_QUANTISED} per_token_scale! {_ACTIVATED} tuning_config:")
     ),

@@ -11,8 +11,9 @@ from bench_functions.api import Api, Arguments, Reading, Recorded, Unsupported
 from bench_functions.arguments import tensors
 
 Attributes = dict[str, Any]
+Outputs = Sequence[Recorded]
 # Given a call's arguments and its recorded outputs, the attributes that may have led to them, the likeliest first.
-Guess = Callable[[Arguments, Sequence[Recorded]], Iterable[Attributes]]
+Guess = Callable[[Arguments, Outputs], Iterable[Attributes]]
 MOST_READINGS = 24
 
 
@@ -31,7 +32,7 @@ def bound(row: Api, bind: Callable[..., Sequence[Any]]) -> Api:
     )
 
 
-def _fits(row: Api, arguments: Arguments, recorded: Sequence[Recorded]) -> bool:
+def _fits(row: Api, arguments: Arguments, recorded: Outputs) -> bool:
     args = arguments.args
     if len({x.dtype for x in args if isinstance(x, Tensor) and x.is_floating_point()}) > 1:  # mixed precision
         args = [x.float() if isinstance(x, Tensor) and x.is_floating_point() else x for x in args]
@@ -51,10 +52,10 @@ def inferred(
     `tried`: each guess is run, and kept if it gives the recorded shapes.
     """
 
-    def readings(arguments: Arguments, recorded: Sequence[Recorded]) -> Sequence[Reading]:
+    def readings(arguments: Arguments, recorded: Outputs) -> Sequence[Reading]:
         return row.restore(arguments, recorded) if row.restore else [Reading(arguments)]
 
-    def restore(arguments: Arguments, recorded: Sequence[Recorded]) -> Sequence[Reading]:
+    def restore(arguments: Arguments, recorded: Outputs) -> Sequence[Reading]:
         if arguments.kwargs.keys() & names.split():
             return readings(arguments, recorded)
         if not recorded:

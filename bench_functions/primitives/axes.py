@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench_functions.api import Api, Arguments, Reading, Recorded, Table
+from bench_functions.api import Api, Arguments, Reading, Table
 from bench_functions.arguments import tensors
 from bench_functions.mindspore_ops.rows import axes, like, plain, spread
-from bench_functions.primitives.attributes import Attributes, bound, guessed, inferred
+from bench_functions.primitives.attributes import Attributes, Outputs, bound, guessed, inferred
 from bench_functions.primitives.plain import FUNCTIONS, OPS
 
-Outputs = Sequence[Recorded]
 FLAGS = (False, True)
 
 

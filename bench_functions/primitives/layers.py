@@ -2,7 +2,7 @@
 
 import math
 import pkgutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bench_functions.api import Api, Arguments, Draw, Kind, Randomness, Reading, Recorded, Table
+from bench_functions.api import Api, Arguments, Draw, Kind, Randomness, Reading, Table
 from bench_functions.arguments import Arg
 from bench_functions.canonical import only
 from bench_functions.constraints import class_targets, non_negative, normalised
@@ -18,12 +18,11 @@ from bench_functions.fusion import attention_rows, experts, norms, optimizers
 from bench_functions.fusion.attention_calls import unpack_bits
 from bench_functions.mindspore_ops.layers import batch_norm
 from bench_functions.mindspore_ops.rows import like, plain
-from bench_functions.primitives.attributes import Attributes, bound, guessed, inferred
+from bench_functions.primitives.attributes import Attributes, Outputs, bound, guessed, inferred
 from bench_functions.primitives.plain import OPS
 from bench_functions.random_apis.dropout import Dropout
 from bench_functions.random_apis.significance import rate_differs, resolution
 
-Outputs = Sequence[Recorded]
 _EPSILONS = (1e-5, 1e-6, 1e-7, 1e-12, 1e-3, 1e-4, 1e-8, 2e-5)
 _KEEP_PROBS = (0.9, 0.5, 1.0, 0.8, 0.7, 0.95, 0.85, 0.75, 0.6, 0.4, 0.3, 0.2, 0.1, 0.99, 0.98)
 

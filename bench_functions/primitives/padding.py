@@ -1,18 +1,16 @@
 """Padding Primitives. Shapes tell how much an axis grew, but not at which end."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from typing import Any
 
 from torch import Tensor
 
-from bench_functions.api import Arguments, Reading, Recorded, Table, Unsupported
+from bench_functions.api import Arguments, Reading, Table, Unsupported
 from bench_functions.mindspore_ops.rows import like, plain
 from bench_functions.mindspore_ops.shapes import pad
-from bench_functions.primitives.attributes import Attributes, guessed, inferred
-
-Outputs = Sequence[Recorded]
+from bench_functions.primitives.attributes import Attributes, Outputs, guessed, inferred
 
 
 def _growth(arguments: Arguments, outputs: Outputs) -> list[int]:
@@ -28,8 +26,7 @@ def _paddings(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
 
 
 def _by_axis(x: Tensor, paddings: Any, mode: str = "constant") -> Tensor:
-    pairs = paddings.tolist() if isinstance(paddings, Tensor) else plain(paddings)
-    return pad(x, [side for pair in reversed(pairs) for side in pair], mode.lower())
+    return pad(x, [side for pair in reversed(plain(paddings)) for side in pair], mode.lower())
 
 
 def _last_axis_first(

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bench_functions.api import Api, Arguments, Recorded, Table
+from bench_functions.api import Api, Arguments, Table
 from bench_functions.mindspore_ops.layers import avg_pool, conv
 from bench_functions.mindspore_ops.rows import like, plain, spread
-from bench_functions.primitives.attributes import Attributes, bound, inferred
+from bench_functions.primitives.attributes import Attributes, Outputs, bound, inferred
 from bench_functions.primitives.plain import OPS
 
-Outputs = Sequence[Recorded]
 _DILATIONS = (1, 2, 3, 4, 6, 8, 12, 16, 18, 24, 36)
 _PADDINGS = ("half", "same", 0, 1, 2, 3, "full")
 

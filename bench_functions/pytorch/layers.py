@@ -1,11 +1,10 @@
 """The low-level functions of `torch` that layers and optimisers call. Their signatures are not `functional`'s."""
 
 from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
 from bench_functions import canonical, constraints
 from bench_functions.api import Api, Arguments, Kind, Table, Unsupported
@@ -87,38 +86,6 @@ def batch_norm_backward_elemt(
     return (result * _channels(invstd if weight is None else invstd * weight, input)).to(input.dtype)
 
 
-def _jagged_length(left: Tensor, right: Tensor) -> int:
-    """Of the axis that `offs` cuts into groups."""
-    return right.shape[1] if left.ndim == 3 else left.shape[1 if right.ndim == 2 else 0]
-
-
-def grouped_mm(
-    input: Tensor, mat2: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: Any = None
-) -> Tensor:
-    """torch's own takes no float64."""
-    if bias is not None:
-        raise Unsupported("a grouped product with a bias is not covered")
-    if offs is None:
-        return (input @ mat2).to(out_dtype or input.dtype)
-    ends = offs.tolist()
-    if ends[-1] != _jagged_length(input, mat2):
-        raise Unsupported("the elements past the last offset have no defined result or gradient")
-    groups = [slice(start, end) for start, end in pairwise([0, *ends])]
-    if mat2.ndim == 3:
-        result = torch.cat([input[group] @ weight for group, weight in zip(groups, mat2, strict=True)])
-    elif input.ndim == 3:
-        result = torch.cat([weight @ mat2[:, group] for group, weight in zip(groups, input, strict=True)], 1)
-    else:
-        result = torch.stack([input[:, group] @ mat2[group] for group in groups])
-    return result.to(out_dtype or input.dtype)
-
-
-def _group_ends(ends: Tensor, arguments: Arguments, _: Generator) -> Tensor:
-    """Rising to the whole length, in the steps of 16 that GPU kernels ask for."""
-    length = _jagged_length(*arguments.args[:2])
-    return torch.cat([ends.clamp(0, length).sort().values[:-1] // 16 * 16, ends.new_tensor([length])])
-
-
 def _adam(step: Callable[..., None]) -> Api:
     def reference(*args: Any, **kwargs: Any) -> None:
         if len(args) != 6:
@@ -164,9 +131,6 @@ FACTS: Table = {
     **rows.pointwise("_safe_softmax _softmax", gradient=Kind.ROWWISE),
     **rows.rowwise("_log_softmax"),
     **rows.exact("_int_mm"),
-    "_grouped_mm": Api(
-        grouped_mm, Kind.SUMMING, constrain=constraints.rewrite(Arg(2, "offs"), _group_ends), composite=True
-    ),
     **{name: _adam(getattr(torch, name)) for name in ("_fused_adam_", "_fused_adamw_")},
 }
 FACTS["batch_norm_gather_stats_with_counts"] = FACTS["batch_norm_gather_stats"]

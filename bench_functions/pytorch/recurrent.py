@@ -31,9 +31,17 @@ def _sizes_to_pad(sizes: Tensor, arguments: Arguments, _: Generator) -> Tensor:
     return _falling_sizes(int(sizes.max()), len(sizes), len(arguments.args[0]))
 
 
+def _with_sizes_on_host(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lengths and batch sizes stay on the CPU, whatever the device."""
+
+    def call(data: Tensor, sizes: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return function(data, sizes.cpu(), *args, **kwargs)
+
+    return call
+
+
 def _recurrent(layer: Callable[..., Any]) -> Api:
-    def packed(data: Tensor, batch_sizes: Tensor, *args: Any) -> Any:
-        return layer(data, batch_sizes.cpu(), *args)
+    packed = _with_sizes_on_host(layer)
 
     def restore(arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
         layers, dropout, training = (arguments.get(position + _is_packed(arguments)) for position in (4, 5, 6))
@@ -48,24 +56,15 @@ def _recurrent(layer: Callable[..., Any]) -> Api:
     return row
 
 
-def _falling(lengths: Tensor, arguments: Arguments, _: Generator) -> Tensor:
-    return lengths.sort(descending=True).values
-
-
-def _pack(padded: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
-    return torch._pack_padded_sequence(padded, lengths.cpu(), batch_first)
-
-
-def _pad(data: Tensor, batch_sizes: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    return torch._pad_packed_sequence(data, batch_sizes.cpu(), *args)
+def _repacking(function: Callable[..., Any], constrain: constraints.Constraint) -> Api:
+    call = _with_sizes_on_host(function)
+    return Api(call, Kind.EXACT, constrain=constrain, data_shaped=True, path=call)
 
 
 FACTS: Table = {
-    "_pack_padded_sequence": Api(
-        _pack, Kind.EXACT, constrain=constraints.rewrite(Arg(1), _falling), data_shaped=True, path=_pack
+    "_pack_padded_sequence": _repacking(
+        torch._pack_padded_sequence, constraints.mapped(Arg(1), lambda lengths: lengths.sort(descending=True).values)
     ),
-    "_pad_packed_sequence": Api(
-        _pad, Kind.EXACT, constrain=constraints.rewrite(Arg(1), _sizes_to_pad), data_shaped=True, path=_pad
-    ),
+    "_pad_packed_sequence": _repacking(torch._pad_packed_sequence, constraints.rewrite(Arg(1), _sizes_to_pad)),
     **{name: _recurrent(getattr(torch, name)) for name in ("gru", "lstm", "rnn_relu", "rnn_tanh")},
 }

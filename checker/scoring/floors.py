@@ -103,8 +103,7 @@ class Floors:
         assert self.sensitivity is not None
         if self._bench_peak > peak(self.sensitivity) * 2.0**-30:
             return 0.0
-        aligned, others = self._operands
-        return self.precision.eps * max(others, 0.0, *map(peak, aligned))
+        return self.precision.eps * self._operand_peak
 
     @cached_property
     def _bench_peak(self) -> float:
@@ -125,6 +124,11 @@ class Floors:
         aligned = [as_matrix(operand) for operand in operands if operand.shape == shape]
         return aligned, max((peak(operand) for operand in operands if operand.shape != shape), default=0.0)
 
+    @cached_property
+    def _operand_peak(self) -> float:
+        aligned, others = self._operands
+        return max([others, *map(peak, aligned)])
+
     def _operand(self, block: Block) -> torch.Tensor:
         aligned, others = self._operands
         size = torch.tensor(others if aligned else others or 1.0, dtype=torch.float64)
@@ -136,13 +140,12 @@ class Floors:
     @cached_property
     def _believable_error(self) -> float:
         """A control that is further off than this is wrong itself, and excuses nothing."""
-        aligned, others = self._operands
-        extra = [] if self.sensitivity is None else [self.sensitivity]
-        size = max(self._bench_peak, others, *map(peak, aligned + extra))
         precision = self.precision
-        # Terms that are subnormal are each rounded to a fixed spacing, however small they are.
-        terms = max((operand.numel() for operand in self.expected.operands), default=0) / max(self.bench.numel(), 1)
-        size = max(size, precision.smallest * math.sqrt(terms)) if self.expected.kind is Kind.SUMMING else size
+        size = max(self._bench_peak, self._operand_peak, 0.0 if self.sensitivity is None else peak(self.sensitivity))
+        if self.expected.kind is Kind.SUMMING:
+            # Terms that are subnormal are each rounded to a fixed spacing, however small they are.
+            terms = max((operand.numel() for operand in self.expected.operands), default=0) / max(self.bench.numel(), 1)
+            size = max(size, precision.smallest * math.sqrt(terms))
         return (2 if self.expected.control_is_device else 8) * precision.slack * precision.eps * size
 
     def _control_error(self, block: Block) -> torch.Tensor:
