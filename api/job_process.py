@@ -14,8 +14,8 @@ from typing import Any
 
 from api.work import carry_out
 from checker.errors import ApicheckError
+from checker.plan.case import Task
 from checker.records import Environment
-from checker.runner.case import Task
 
 _BATCH = 1024  # the most cases of one job that the server holds
 
@@ -56,7 +56,7 @@ def main() -> None:
     os.nice(5)  # requests come first
     with suppress(OSError):  # if a dump is too large for the host, the system should end this process, not the server
         Path("/proc/self/oom_score_adj").write_text("900")
-    for module in ("checker.reports.files", "checker.runner.journal"):  # `check` would load them in the first job
+    for module in ("checker.reports.files", "checker.reports.journal"):  # `check` would load them in the first job
         import_module(module)
     connection = Connection(int(sys.argv[1]))
     with suppress(EOFError, OSError):

@@ -19,7 +19,7 @@ import psutil
 
 from api.work import Order
 from checker.errors import ApicheckError
-from checker.runner.pool import WorkerPool
+from checker.workers.pool import WorkerPool
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from api.job_process import main; main()"
 _MOST_IDLE = 8

@@ -18,7 +18,7 @@ from api.scheduler import Scheduler
 from api.settings import Settings
 from api.store import Store
 from checker.errors import DeviceError, OptionError
-from checker.runner.pool import WorkerPool
+from checker.workers.pool import WorkerPool
 
 log = logging.getLogger("apicheck")
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from bench_functions.trees import leaves_of, map_leaves
+
 
 class Kind(Enum):
     """How an output is judged."""
@@ -43,6 +45,20 @@ class Arguments:
             self.args[position] = value
         else:
             self.kwargs[next((name for name in names if name in self.kwargs), names[0])] = value
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        """Depth first."""
+        return leaves_of(torch.Tensor, (self.args, self.kwargs))
+
+    def with_tensors(self, tensors: Sequence[Any], other: Callable[[Any], Any] = lambda x: x) -> "Arguments":
+        """A copy with these in place of its tensors, and `other` applied to every other leaf."""
+        supply = iter(tensors)
+
+        def convert(leaf: Any) -> Any:
+            return next(supply) if isinstance(leaf, torch.Tensor) else other(leaf)
+
+        return Arguments(*map_leaves(convert, (self.args, self.kwargs)))
 
 
 class Recorded(NamedTuple):

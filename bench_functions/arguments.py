@@ -1,11 +1,11 @@
 """Names an argument of a call, however it was passed."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from bench_functions.api import Arguments
+from bench_functions.trees import leaves_of
 
 
 class Arg:
@@ -29,13 +29,8 @@ INDEX = Arg(2, "index", "indices")
 TARGET = Arg(1, "target", "labels", "label")
 
 
-def tensors(value: Any) -> Iterator[torch.Tensor]:
-    """The tensors in a value, depth first."""
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, (tuple, list)):
-        for item in value:
-            yield from tensors(item)
+def tensors(value: Any) -> list[torch.Tensor]:
+    return leaves_of(torch.Tensor, value)
 
 
 def is_integer(value: Any) -> bool:

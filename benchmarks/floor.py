@@ -8,16 +8,16 @@ from typing import Any
 from checker.devices.host import usable_cores
 from checker.dump.reader import read_dump
 from checker.options import Options
-from checker.runner.case import Task
-from checker.runner.check import run_tasks
-from checker.runner.plan import plan_cases
-from checker.runner.pool import WorkerPool
+from checker.pipeline import run_tasks
+from checker.plan.case import Task
+from checker.plan.merging import plan_cases
+from checker.workers.pool import WorkerPool
 
 
 def kernel_seconds(task: Task, session: Any) -> float:
     from bench_functions.catalogue import lookup
-    from checker.runner.bench import Bench
-    from checker.runner.trial import build_trials
+    from checker.judge.bench import Bench
+    from checker.judge.trial import build_trials
 
     with suppress(Exception):  # a call that cannot run costs nothing
         trial = next(build_trials(task.case, lookup(task.case.framework, task.case.call.api)))

@@ -17,10 +17,9 @@ from bench_functions.catalogue import lookup
 from benchmarks.accuracy import Tally
 from benchmarks.corpus import print_table
 from checker.devices.autograd import TorchExecution
-from checker.devices.base import tensors_of, with_tensors
-from checker.runner.bench import Bench
-from checker.runner.judge import Judge
-from checker.runner.trial import Trial
+from checker.judge.bench import Bench
+from checker.judge.comparison import Judge
+from checker.judge.trial import Trial
 
 Tensor = torch.Tensor
 Kernel = Callable[..., Tensor]  # works in float32; the suite rounds its result
@@ -180,9 +179,9 @@ def is_material(faulty: Tensor, honest: Tensor, others: list[Tensor], exact: Ten
 
 def _results(kernel: Kernel, trial: Trial, device: str, widen: bool = True) -> list[Tensor]:
     """The output, then the gradients, in the dumped dtype."""
-    tensors = tensors_of(trial.arguments)
+    tensors = trial.arguments.tensors
     dtype = tensors[0].dtype
-    arguments = with_tensors(trial.arguments, [x.to(device, torch.float32 if widen else dtype) for x in tensors])
+    arguments = trial.arguments.with_tensors([x.to(device, torch.float32 if widen else dtype) for x in tensors])
     execution = TorchExecution(kernel, arguments, trial.wanted, False)
     return [x.to(dtype) for x in execution.outputs + execution.backward(trial.slots)]
 
@@ -199,8 +198,8 @@ def _trials(shapes: tuple[tuple[int, int], ...], seed: int) -> Iterator[tuple[st
 
             arguments, api = operator.arguments(make, *shape), lookup("pytorch", operator.name)
             assert api is not None
-            leaves = range(len(tensors_of(arguments)))
-            floats = with_tensors(arguments, [x.float() for x in tensors_of(arguments)])
+            leaves = range(len(arguments.tensors))
+            floats = arguments.with_tensors([x.float() for x in arguments.tensors])
             incoming = make(*operator.honest(*floats.args, **floats.kwargs).shape)
             trial = Trial("pytorch", operator.name, api, arguments, seed, (), leaves, leaves, [incoming])
             yield f"{operator.name} {dtype} {shape} {name}", operator, trial

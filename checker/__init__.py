@@ -6,7 +6,7 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    "check": "checker.runner.check",
+    "check": "checker.pipeline",
     "record": "checker.training.record",
     "Monitor": "checker.training.monitor",
     "snapshot": "checker.training.snapshot",

@@ -37,6 +37,7 @@ class SkipReason(str, Enum):
     MISSING_TENSOR = "a tensor file is missing or unreadable"
     NEEDS_REPLAY = "not recorded; needs --replay"
     RESOURCES = "out of time or memory"
+    INTERNAL = "an internal error of apicheck"
 
 
 @dataclass(slots=True)

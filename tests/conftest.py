@@ -22,7 +22,7 @@ def corpus():
 @pytest.fixture(scope="session")
 def pool():
     """Warm workers, so that a test does not pay for importing the frameworks."""
-    from checker.runner.pool import WorkerPool
+    from checker.workers.pool import WorkerPool
 
     with WorkerPool(workers=2) as workers:
         yield workers

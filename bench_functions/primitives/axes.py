@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from bench_functions.api import Api, Arguments, Reading, Table
-from bench_functions.arguments import tensors
 from bench_functions.mindspore_ops.rows import axes, like, plain, spread
 from bench_functions.primitives.attributes import Attributes, Outputs, bound, guessed, inferred
 from bench_functions.primitives.plain import FUNCTIONS, OPS
@@ -18,7 +17,7 @@ FLAGS = (False, True)
 
 
 def first_tensor(arguments: Arguments) -> Tensor:
-    return next(tensors([*arguments.args, *arguments.kwargs.values()]))
+    return arguments.tensors[0]
 
 
 def _every_axis(

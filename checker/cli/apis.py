@@ -29,7 +29,7 @@ def _matches(name: str, search: str) -> bool:
 
 def _kinds(framework: str) -> dict[str, str]:
     from bench_functions.catalogue import table
-    from checker.runner.collectives import collective_apis
+    from checker.plan.collectives import collective_apis
 
     kinds = {name: "random" if api.randomness else api.kind.value for name, api in table(framework).items()}
     return kinds | dict.fromkeys(collective_apis(framework), "collective")

@@ -66,7 +66,7 @@ def print_summary(run: Run) -> int:
 def run_check(args: argparse.Namespace, how_to_resume: str, on_start: Callable[[], None] = lambda: None) -> Run:
     from tqdm import tqdm
 
-    from checker.runner.check import check
+    from checker.pipeline import check
 
     given = {field.name: getattr(args, field.name) for field in fields(Options)}
     options = {name: value for name, value in given.items() if value is not None}

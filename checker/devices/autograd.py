@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from bench_functions.api import Arguments
-from checker.devices.base import Gradients, flatten, tensors_of, with_tensors
+from bench_functions.trees import leaves
+from checker.devices.base import Gradients
 
 
 def strided_copy(tensor: torch.Tensor, device: torch.device | str = "cpu") -> torch.Tensor:
@@ -23,12 +24,12 @@ def _plain(value: Any) -> Any:
 
 class TorchExecution:
     def __init__(self, function: Callable[..., Any], arguments: Arguments, wanted: Sequence[int], writes: bool) -> None:
-        self._leaves = [leaf.detach().requires_grad_(at in wanted) for at, leaf in enumerate(tensors_of(arguments))]
+        self._leaves = [leaf.detach().requires_grad_(at in wanted) for at, leaf in enumerate(arguments.tensors)]
         self._wanted = wanted
         # Autograd refuses to write to a leaf.
-        call = with_tensors(arguments, [leaf.clone() for leaf in self._leaves] if writes else self._leaves)
+        call = arguments.with_tensors([leaf.clone() for leaf in self._leaves] if writes else self._leaves)
         result = function(*call.args, **call.kwargs)
-        self._results = flatten(call.args[0] if result is None and writes and call.args else result)
+        self._results = leaves(call.args[0] if result is None and writes and call.args else result)
         self.outputs = [_plain(output) for output in self._results]
 
     def backward(self, incoming: Gradients) -> Gradients:

@@ -8,7 +8,6 @@ from typing import Any, Protocol
 import torch
 
 from bench_functions.api import Api, Arguments
-from checker.dump.model import map_leaves
 from checker.records import Environment, SkipReason
 
 Gradients = list[torch.Tensor | None]
@@ -43,28 +42,6 @@ class Device(Protocol):
 
     def skip_reason(self, error: Exception) -> SkipReason | None:
         """Whether an error means that the call cannot run here, as opposed to a fault."""
-
-
-def flatten(value: Any) -> list[Any]:
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, (tuple, list)):
-        return [leaf for item in value for leaf in flatten(item)]
-    return [value]
-
-
-def tensors_of(arguments: Arguments) -> list[torch.Tensor]:
-    return [leaf for leaf in flatten((arguments.args, arguments.kwargs)) if isinstance(leaf, torch.Tensor)]
-
-
-def with_tensors(arguments: Arguments, tensors: Sequence[Any], other: Callable[[Any], Any] = lambda x: x) -> Arguments:
-    """The same arguments with these in place of their tensors, and `other` applied to every other leaf."""
-    supply = iter(tensors)
-
-    def convert(leaf: Any) -> Any:
-        return next(supply) if isinstance(leaf, torch.Tensor) else other(leaf)
-
-    return Arguments(*map_leaves(convert, (arguments.args, arguments.kwargs)))
 
 
 def writes_arguments(api: Api, arguments: Arguments) -> bool:

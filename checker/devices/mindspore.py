@@ -14,7 +14,8 @@ from mindspore import mint
 
 from bench_functions.api import Api, Arguments
 from bench_functions.counterparts import to_mindspore
-from checker.devices.base import Execution, Gradients, Skip, flatten, tensors_of, with_tensors, writes_arguments
+from bench_functions.trees import leaves
+from checker.devices.base import Execution, Gradients, Skip, writes_arguments
 from checker.devices.host import cann_versions, processor_name
 from checker.devices.resolve import NAMESPACES, resolve
 from checker.errors import DeviceError
@@ -66,19 +67,24 @@ def _download(value: Any) -> Any:
 
 class _MindSporeExecution:
     def __init__(
-        self, function: Callable[..., Any], arguments: Arguments, leaves: list[Any], wanted: Sequence[int], writes: bool
+        self,
+        function: Callable[..., Any],
+        arguments: Arguments,
+        uploaded: list[Any],
+        wanted: Sequence[int],
+        writes: bool,
     ) -> None:
-        self._leaves, self._wanted = leaves, wanted
+        self._leaves, self._wanted = uploaded, wanted
         self._results: list[Any] = []
         self._differentiable: list[int] = []
 
         def call(*variables: Any) -> Any:
-            tensors = list(leaves)
+            tensors = list(uploaded)
             for at, variable in zip(wanted, variables, strict=True):
                 tensors[at] = variable * 1 if writes else variable  # autograd refuses to write to a leaf
-            given = with_tensors(arguments, tensors, _argument)
+            given = arguments.with_tensors(tensors, _argument)
             result = function(*given.args, **given.kwargs)
-            self._results = flatten(given.args[0] if result is None and writes and given.args else result)
+            self._results = leaves(given.args[0] if result is None and writes and given.args else result)
             self._differentiable = [
                 at
                 for at, output in enumerate(self._results)
@@ -88,7 +94,7 @@ class _MindSporeExecution:
             return outputs[0] if len(outputs) == 1 else outputs
 
         if wanted:
-            _, self._pull = ms.vjp(call, *(leaves[at] for at in wanted))
+            _, self._pull = ms.vjp(call, *(uploaded[at] for at in wanted))
         else:
             call()
         self.outputs = [_download(output) for output in self._results]
@@ -132,7 +138,7 @@ class MindSporeDevice:
 
     def forward(self, framework: str, name: str, api: Api, arguments: Arguments, wanted: Sequence[int]) -> Execution:
         ms.ms_memory_recycle()  # some kernels keep state from an earlier call
-        writes, tensors = writes_arguments(api, arguments), tensors_of(arguments)
+        writes, tensors = writes_arguments(api, arguments), arguments.tensors
         function = self._function(framework, name, api, arguments)
         return _MindSporeExecution(function, arguments, [self._tensor(t) for t in tensors], wanted, writes)
 
@@ -165,12 +171,12 @@ def _counterpart(name: str, arguments: Arguments) -> Callable[..., Any]:
         raise Skip(SkipReason.NO_COUNTERPART, f"MindSpore has no counterpart of {name}")
     target, theirs = translated
     function = resolve(target, None, NAMESPACES["mindspore"])
-    positions = {id(tensor): at for at, tensor in enumerate(tensors_of(arguments))}
+    positions = {id(tensor): at for at, tensor in enumerate(arguments.tensors)}
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        ours = [leaf for leaf in flatten((args, kwargs)) if isinstance(leaf, ms.Tensor)]
-        tensors = [ours[positions[id(t)]] if id(t) in positions else _upload(t) for t in tensors_of(theirs)]
-        given = with_tensors(theirs, tensors, _argument)
+        ours = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, ms.Tensor)]
+        tensors = [ours[positions[id(t)]] if id(t) in positions else _upload(t) for t in theirs.tensors]
+        given = theirs.with_tensors(tensors, _argument)
         try:
             return function(*given.args, **given.kwargs)
         except (TypeError, ValueError) as error:

@@ -9,7 +9,7 @@ import torch
 
 from bench_functions.api import Api, Arguments
 from checker.devices.autograd import TorchExecution, strided_copy
-from checker.devices.base import Execution, Skip, tensors_of, with_tensors, writes_arguments
+from checker.devices.base import Execution, Skip, writes_arguments
 from checker.devices.host import cann_versions, processor_name
 from checker.devices.resolve import NAMESPACES, resolve
 from checker.errors import DeviceError
@@ -45,7 +45,7 @@ class PyTorchDevice:
             raise Skip(SkipReason.NO_KERNEL, "torch_npu operators run only on an NPU")
         else:
             function = resolve(name, api, NAMESPACES["pytorch"])
-        copies = with_tensors(arguments, [strided_copy(tensor, self._device) for tensor in tensors_of(arguments)])
+        copies = arguments.with_tensors([strided_copy(tensor, self._device) for tensor in arguments.tensors])
         with nullcontext() if self._device.type == "cpu" else self._device:
             return TorchExecution(function, copies, wanted, writes_arguments(api, arguments))
 

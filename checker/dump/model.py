@@ -4,10 +4,11 @@ An argument or output is a `Value`: None, bool, int, float, str, slice, Ellipsis
 tuple or dict of values. Dtypes everywhere have torch's bare spelling (`float32`, `bfloat16`, `bool`).
 """
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from bench_functions.trees import leaves_of
 
 Value = Any
 
@@ -112,20 +113,5 @@ class Dump:
     modules: list[Call]  # module calls and parameter gradients
 
 
-def tensor_specs(value: Value) -> Iterator[TensorSpec]:
-    """The tensors in a value, depth first."""
-    if isinstance(value, TensorSpec):
-        yield value
-    elif isinstance(value, (tuple, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensor_specs(item)
-
-
-def map_leaves(convert: Callable[[Any], Any], value: Value) -> Value:
-    """A value of the same structure with each leaf converted, depth first."""
-    if isinstance(value, (tuple, list)):
-        items = [map_leaves(convert, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    if isinstance(value, dict):
-        return {key: map_leaves(convert, item) for key, item in value.items()}
-    return convert(value)
+def tensor_specs(value: Value) -> list[TensorSpec]:
+    return leaves_of(TensorSpec, value)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from bench_functions.api import Arguments, Recorded
-from checker.dump.model import Call, DeviceName, DType, Lost, MemoryFormat, Opaque, TensorSpec, map_leaves, tensor_specs
+from bench_functions.trees import map_leaves
+from checker.dump.model import Call, DeviceName, DType, Lost, MemoryFormat, Opaque, TensorSpec, tensor_specs
 from checker.errors import InputError
 from checker.inputs.files import torch_dtype
 

@@ -16,7 +16,7 @@ from bench_functions.counterparts import to_mindspore
 from benchmarks.opinfo import copied, torch_samples, write_dump
 from checker import check
 from checker.records import Status
-from checker.runner.pool import WorkerPool
+from checker.workers.pool import WorkerPool
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -2,7 +2,7 @@ import pytest
 
 from checker import check
 from checker.records import SkipReason
-from checker.runner.pool import WorkerPool
+from checker.workers.pool import WorkerPool
 
 
 @pytest.fixture(scope="session")

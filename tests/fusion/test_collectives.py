@@ -50,7 +50,7 @@ def test_a_damaged_output_is_found_on_its_own_rank(gloo, judge, tmp_path):
     dump = read_dump(copy / "step0" / "rank1" / "dump.json")
     damaged = [c for c in dump.calls if c.api.startswith("Distributed.") and c.api != "Distributed.gather"]
     for record in damaged:
-        spec = next(tensor_specs(record.outputs))
+        spec = tensor_specs(record.outputs)[0]
         path, spec_name = tensor_path(dump.path.parent, spec), f"damaged.{record.name}.pt"
         torch.save(torch.load(path).roll(1), path.with_name(spec_name))
         text = dump.path.read_text()

@@ -9,8 +9,7 @@ from mindspore import mint, ops
 
 from bench_functions.api import Arguments, Recorded
 from bench_functions.catalogue import lookup
-from checker.devices.base import flatten
-from checker.dump.model import map_leaves
+from bench_functions.trees import leaves, map_leaves
 
 
 def namespace():
@@ -98,9 +97,9 @@ def assert_close(tested, expected, what=""):
 
 
 def assert_same_outputs(name, arguments, outputs):
-    outputs = flatten(outputs)
+    outputs = leaves(outputs)
     row, arguments = reading(name, arguments, outputs)
-    expected = flatten(row.reference(*arguments.args, **arguments.kwargs))
+    expected = leaves(row.reference(*arguments.args, **arguments.kwargs))
     if row.canonical:
         outputs, expected = row.canonical(arguments, outputs), row.canonical(arguments, expected)
     for tested, bench in zip(outputs, expected, strict=True):
@@ -116,13 +115,13 @@ def gradients(name, function, args, kwargs, weights=torch.ones_like, dtype=None)
     def first_output(function, variables, convert):
         remaining = iter(variables)
         given = map_leaves(lambda leaf: next(remaining) if is_floating(leaf) else convert(leaf), (args, kwargs))
-        return flatten(function(*given[0], **given[1]))[0]
+        return leaves(function(*given[0], **given[1]))[0]
 
     def reference(*args, **kwargs):
         row, arguments = reading(name, Arguments(list(args), kwargs))
         return row.reference(*arguments.args, **arguments.kwargs)
 
-    theirs = [leaf for leaf in flatten((args, kwargs)) if is_floating(leaf)]
+    theirs = [leaf for leaf in leaves((args, kwargs)) if is_floating(leaf)]
     ours = [leaf.to(dtype or leaf.dtype).requires_grad_() for leaf in to_torch(theirs)]
     output = first_output(reference, ours, to_torch)
     if not (torch.is_tensor(output) and output.requires_grad and output.is_floating_point()):

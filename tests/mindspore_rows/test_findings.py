@@ -9,9 +9,8 @@ import torch
 
 from bench_functions.api import Arguments, Kind
 from bench_functions.catalogue import lookup
+from bench_functions.trees import leaves, map_leaves
 from checker import check
-from checker.devices.base import flatten
-from checker.dump.model import map_leaves
 from checker.records import Status
 from tests.mindspore_rows import compare
 
@@ -33,7 +32,7 @@ def results(call, of):
     )
     row, arguments = compare.reading(name, Arguments(*given))
     expected = row.reference(*arguments.args, **arguments.kwargs)
-    return flatten(compare.to_torch(function(*args, **kwargs)))[0], flatten(expected)[0].detach()
+    return leaves(compare.to_torch(function(*args, **kwargs)))[0], leaves(expected)[0].detach()
 
 
 def as_written(tensor, text):

@@ -15,7 +15,7 @@ from mindspore import ops
 from bench_functions import mindspore_ops, mindspore_tensor
 from bench_functions.api import Arguments, Kind, Recorded
 from bench_functions.catalogue import lookup
-from checker.devices.base import flatten
+from bench_functions.trees import leaves
 from tests.mindspore_rows import compare
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -140,7 +140,7 @@ def test_the_documented_examples_agree_with_the_references(monkeypatch):
 def test_a_method_that_differs_by_backend_has_a_reading_for_each(name, kwargs, on_cpu, on_ascend):
     arguments = Arguments([torch.tensor([[1.0, 3], [2, 6]])], kwargs)
     readings = lookup("mindspore", f"Tensor.{name}").restore(arguments, [])
-    results = [flatten(reading.api.reference(*arguments.args, **kwargs))[0] for reading in readings]
+    results = [leaves(reading.api.reference(*arguments.args, **kwargs))[0] for reading in readings]
     torch.testing.assert_close(results, [torch.tensor(on_cpu), torch.tensor(on_ascend)])
 
 

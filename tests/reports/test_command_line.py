@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 import pytest
 
+from checker import pipeline
 from checker.cli.main import main
 from checker.reports.stored import read_results
-from checker.runner import check as runner
 from tests.dumps import call, write_dump
 
 X = np.linspace(-1, 1, 12, dtype=np.float32)
@@ -18,7 +18,7 @@ ALL = {"Mint.exp.0": "pass", "Mint.sin.0": "error", "Mint.cos.0": "pass"}
 @pytest.fixture
 def dump(tmp_path, monkeypatch, pool):
     """With one wrong output. The commands run beside it, on warm workers."""
-    monkeypatch.setattr(runner, "check", partial(runner.check, pool=pool))
+    monkeypatch.setattr(pipeline, "check", partial(pipeline.check, pool=pool))
     monkeypatch.chdir(tmp_path)
     outputs = {"exp": np.exp(X), "sin": -np.sin(X), "cos": np.cos(X)}
     return str(write_dump(tmp_path / "dump", *(call(f"Mint.{name}.0", [X], [y]) for name, y in outputs.items())))
@@ -34,11 +34,11 @@ def statuses(path):
 
 
 def fail_after_one_case(monkeypatch, error):
-    def run_tasks(*arguments, run=runner.run_tasks):
+    def run_tasks(*arguments, run=pipeline.run_tasks):
         yield next(run(*arguments))
         raise error
 
-    monkeypatch.setattr(runner, "run_tasks", run_tasks)
+    monkeypatch.setattr(pipeline, "run_tasks", run_tasks)
 
 
 def test_help_loads_nothing_heavy():

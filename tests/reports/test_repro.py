@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from checker import check
-from checker.runner.reproduce.source import argument_list, literal
+from checker.repro.source import argument_list, literal
 from tests.dumps import call, tensor, write_dump
 
 ROOT = Path(__file__).parents[2]

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from bench_functions.api import Arguments, Kind
 from bench_functions.catalogue import lookup
 from benchmarks.injection import inject
+from checker.judge.bench import Bench
+from checker.judge.comparison import Judge
+from checker.judge.trial import Trial
 from checker.records import Status
-from checker.runner.bench import Bench
-from checker.runner.judge import Judge
-from checker.runner.trial import Trial
 from checker.scoring import blocks
 from checker.scoring.evidence import Expectation
 from checker.scoring.metrics import measure

@@ -13,8 +13,9 @@ from torch.nn.functional import gelu
 from torch.utils.checkpoint import checkpoint
 
 import checker
+from bench_functions.trees import map_leaves
 from checker.dump.files import tensor_path
-from checker.dump.model import DType, map_leaves, tensor_specs
+from checker.dump.model import DType, tensor_specs
 from checker.dump.reader import read_dump
 from checker.dump.sites import read_parents, read_sites
 from checker.records import Status

@@ -26,7 +26,7 @@ from checker.reports.tables import write_csv
 from checker.reports.text import count
 
 if TYPE_CHECKING:
-    from checker.runner.pool import WorkerPool
+    from checker.workers.pool import WorkerPool
 
 _COLUMNS = ("Name", "Role", "Symptom", "Inputs", "Outputs")
 

@@ -7,10 +7,10 @@ from checker.analysis.timeline import Record
 from checker.dump.model import Dump, tensor_specs
 from checker.errors import DeviceError
 from checker.options import Options
-from checker.runner.case import Case, Task
-from checker.runner.check import run_tasks
-from checker.runner.pool import WorkerPool
-from checker.runner.slot import Lost
+from checker.pipeline import run_tasks
+from checker.plan.case import Case, Task
+from checker.workers.pool import WorkerPool
+from checker.workers.slot import Lost
 
 _ENTRY = "checker.analysis.overflow.trial:try_case"
 

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from bench_functions.trees import map_leaves
 from checker.analysis.timeline import (
     Record,
     arguments_of,
@@ -17,7 +18,7 @@ from checker.analysis.timeline import (
 )
 from checker.dump.dtypes import FLOAT_MAXIMA
 from checker.dump.masks import MASK_LEVEL
-from checker.dump.model import Call, TensorSpec, map_leaves
+from checker.dump.model import Call, TensorSpec
 
 # Bits. HIGH and LOW are the dtype's largest and smallest finite values, where saturation mode stops.
 NAN, POSITIVE, NEGATIVE, HIGH, LOW, FLAG = 1, 2, 4, 8, 16, 32

@@ -12,10 +12,10 @@ from checker.analysis.overflow.replay import Result
 from checker.analysis.overflow.search import MASK, symptoms_of
 from checker.analysis.timeline import Record
 from checker.devices.base import Skip
-from checker.runner.bench import Bench
-from checker.runner.case import Task
-from checker.runner.session import DeviceFault, Session, as_skip
-from checker.runner.trial import build_trials
+from checker.judge.bench import Bench
+from checker.judge.session import DeviceFault, Session, as_skip
+from checker.judge.trial import build_trials
+from checker.plan.case import Task
 from checker.scoring.blocks import peak
 
 

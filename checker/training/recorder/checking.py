@@ -25,18 +25,18 @@ from checker.dump.reader import read_dump
 from checker.dump.writer import DumpWriter
 from checker.errors import OptionError
 from checker.options import Options
+from checker.pipeline import rows_of, run_tasks
+from checker.plan.case import Task
+from checker.plan.merging import plan_cases
 from checker.records import CaseResult, Row, Run, SkipReason, Verdict
 from checker.reports.baseline import read_baseline
 from checker.reports.files import write_reports
 from checker.reports.folder import results_folder
 from checker.reports.terminal import format_summary
-from checker.runner.case import Task
-from checker.runner.check import rows_of, run_tasks
-from checker.runner.plan import plan_cases
-from checker.runner.pool import WorkerPool
-from checker.runner.reproduce import write_repros
+from checker.repro import write_repros
 from checker.training.recorder.encoding import Record
 from checker.training.recorder.keepers import ChoosyKeeper, save_copies, write_records
+from checker.workers.pool import WorkerPool
 
 if TYPE_CHECKING:
     from checker.training.recorder.taps import Tap

@@ -1,0 +1,1 @@
+"""One case: rebuild it, observe the device or the record, and decide."""

@@ -1,0 +1,180 @@
+"""Runs a trial's reference at each precision that the verdict may ask for, and each only when it is asked for."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from bench_functions.api import Arguments, Kind
+from bench_functions.trees import leaves
+from checker.devices.autograd import TorchExecution
+from checker.devices.base import Gradients, writes_arguments
+from checker.dump.model import TensorSpec
+from checker.inputs.synthesis import synthesise
+from checker.judge.trial import Trial
+from checker.scoring.blocks import finite_magnitude, peak
+from checker.scoring.masks import filled, without_fill
+from checker.scoring.precision import is_inexact
+
+UNROUNDED_KINDS = (Kind.EXACT, Kind.RANKING, Kind.SHAPE_ONLY)
+_NUDGE = 2.0**-40  # the relative change of the inputs that measures sensitivity
+_NUDGES = 3
+_JUMP = 2.0**-24  # of the tensors' size: a nudge that moves an element this far has crossed a step
+
+
+@dataclass
+class Outcome:
+    outputs: list[Any]  # flat
+    gradients: Gradients = field(default_factory=list)  # per tensor among the arguments; empty without a backward
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "bad_alloc", "memory not enough", "memory isn't enough")
+    return isinstance(error, MemoryError) or any(phrase in str(error).lower() for phrase in phrases)
+
+
+def raise_dtype(dtype: torch.dtype, least: torch.dtype | None) -> torch.dtype:
+    if least is None or not (dtype.is_floating_point or dtype.is_complex):
+        return dtype
+    least = least.to_complex() if dtype.is_complex else least
+    return least if least.itemsize > dtype.itemsize else dtype
+
+
+@contextmanager
+def default_dtype(dtype: torch.dtype | None) -> Iterator[None]:
+    """Raises what is computed from integers or from no tensor at all."""
+    torch.set_default_dtype(dtype or torch.float32)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+class Bench:
+    def __init__(self, trial: Trial) -> None:
+        self.trial, self.wanted = trial, list(trial.wanted)
+        self.tensors = trial.arguments.tensors
+        self.gradient_error: Exception | None = None
+        self._precision = self._raised_precision()
+        started = time.monotonic()
+        self.first = self._first()
+        self.seconds = time.monotonic() - started
+
+    def gradient_kind(self, at: int, output_elements: int) -> Kind:
+        api = self.trial.api
+        if api.gradient is not None:
+            return Kind.SUMMING if api.gradient is Kind.RANKING else api.gradient
+        if api.kind is Kind.RANKING or self.tensors[at].numel() < output_elements:
+            return Kind.SUMMING
+        return Kind.POINTWISE if api.kind is Kind.RANDOM else api.kind
+
+    @cached_property
+    def named_dtypes(self) -> set[torch.dtype]:
+        """Of the tensors and the dtype arguments."""
+        given = leaves((self.trial.arguments.args, self.trial.arguments.kwargs))
+        return {leaf for leaf in given if isinstance(leaf, torch.dtype)} | {tensor.dtype for tensor in self.tensors}
+
+    def _raised_precision(self) -> torch.dtype | None:
+        trial = self.trial
+        elements = sum(math.prod(output.shape) for output in trial.recorded) if trial.recorded else 2**62
+        kinds = {trial.api.kind, *(self.gradient_kind(at, elements) for at in self.wanted)}
+        if kinds <= set(UNROUNDED_KINDS):
+            return None
+        dtypes = self.named_dtypes | {output.dtype for output in trial.recorded}
+        sizes = [dtype.to_real().itemsize for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
+        return torch.float32 if max(sizes, default=4) < 4 else torch.float64
+
+    def _first(self) -> Outcome:
+        try:
+            return self._run(self._precision, self.wanted)
+        except Exception as error:
+            if not self.wanted or is_out_of_memory(error):
+                raise
+            self.gradient_error = error
+        # torch refuses to differentiate some arguments, such as a loss's weights.
+        self.wanted = [at for at in self.wanted if self._attempt(self._precision, [at])]
+        return self._run(self._precision, self.wanted)
+
+    @cached_property
+    def exact(self) -> Outcome:
+        if self._precision is not torch.float32:
+            return self.first
+        return self._attempt(torch.float64, self.wanted) or self.first
+
+    @cached_property
+    def native(self) -> Outcome | None:
+        """At the dumped dtypes; None where torch has no such kernel."""
+        return self.first if self._precision is None else self._attempt(None, self.wanted)
+
+    @cached_property
+    def control(self) -> Outcome | None:
+        """What an honest kernel would give, but for the last rounding."""
+        if not self.trial.api.composite and self.native:
+            return self.native
+        return self.first if self._precision is torch.float32 else self._attempt(torch.float32, self.wanted)
+
+    @cached_property
+    def sensitivity(self) -> Outcome | None:
+        """How far each element moves per relative change of the inputs: the size of the terms that cancel in it."""
+        streams = iter(range(2**32))
+
+        def nudged(tensor: torch.Tensor) -> torch.Tensor:
+            if not is_inexact(tensor):
+                return tensor
+            noise = synthesise(TensorSpec("float64", tuple(tensor.shape)), (self.trial.seed, 1, next(streams)))
+            if tensor.numel() <= 2:  # these would be the extremes every time
+                noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(next(streams))).double()
+            if (fill := filled(tensor)) is not None:  # equal fills cancel exactly, and a nudge would make them differ
+                noise.masked_fill_(fill, 0)
+            return tensor * noise.mul_(_NUDGE).add_(1)
+
+        exact = self.exact.outputs + self.exact.gradients
+        moved: list[Any] = [torch.zeros(x.shape, dtype=torch.float64) if is_inexact(x) else None for x in exact]
+        operands = [x for x in self.tensors + self.trial.slots if x is not None and is_inexact(x)]
+        terms = max((peak(without_fill(x)) for x in operands), default=0.0)
+        for _ in range(_NUDGES):
+            if not (draw := self._attempt(torch.float64, self.wanted, nudged)):
+                return None
+            for total, before, after in zip(moved, exact, draw.outputs + draw.gradients, strict=False):
+                if total is not None and is_inexact(after) and after.shape == before.shape:
+                    change = finite_magnitude(after - before)
+                    change.masked_fill_(change > _JUMP * max(terms, peak(before)), 0)
+                    torch.maximum(total, change.div_(_NUDGE), out=total)
+        count = len(self.exact.outputs)
+        return Outcome(moved[:count], moved[count:])
+
+    def arguments_at(self, precision: torch.dtype | None, change: Callable[[Any], Any] = lambda x: x) -> Arguments:
+        tensors = [tensor if self.trial.reads_layout else tensor.contiguous() for tensor in self.tensors]
+        tensors = [change(tensor.to(raise_dtype(tensor.dtype, precision))) for tensor in tensors]
+        return self.trial.arguments.with_tensors(
+            tensors, lambda x: raise_dtype(x, precision) if isinstance(x, torch.dtype) else x
+        )
+
+    def _attempt(
+        self, precision: torch.dtype | None, wanted: Sequence[int], change: Callable[[Any], Any] = lambda x: x
+    ) -> Outcome | None:
+        try:
+            return self._run(precision, wanted, change)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return None
+
+    def _run(
+        self, precision: torch.dtype | None, wanted: Sequence[int], change: Callable[[Any], Any] = lambda x: x
+    ) -> Outcome:
+        api, arguments = self.trial.api, self.arguments_at(precision, change)
+        with default_dtype(precision):
+            execution = TorchExecution(api.reference, arguments, wanted, writes_arguments(api, arguments))
+            if not wanted:
+                return Outcome(execution.outputs)
+            incoming = [
+                None if gradient is None else change(gradient.contiguous().to(raise_dtype(gradient.dtype, precision)))
+                for gradient in self.trial.incoming(execution.outputs)
+            ]
+            return Outcome(execution.outputs, execution.backward(incoming))

@@ -1,0 +1,186 @@
+"""Rebuilds a case as tensors: a trial is what the device, the bench and the control are all given."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from bench_functions.api import Api, Arguments, Reading, Recorded
+from bench_functions.trees import leaves
+from checker.devices.base import Gradients, Skip
+from checker.dump.dtypes import is_complex, is_floating
+from checker.dump.model import Call, TensorSpec, tensor_specs
+from checker.errors import InputError
+from checker.inputs.arguments import build_arguments, recorded_outputs
+from checker.inputs.files import load_tensor
+from checker.inputs.layouts import with_strides_like
+from checker.inputs.synthesis import synthesise
+from checker.judge.mixed_precision import implicit_cast
+from checker.plan.case import Case
+from checker.records import SkipReason
+from checker.scoring.precision import is_inexact
+
+# Their result is meant to depend on how the input lies in memory.
+_LAYOUT_READERS = ("as_strided", "is_contiguous", "stride", "storage_offset", "resize", "set_", "is_set_to")
+
+
+@dataclass
+class Trial:
+    framework: str
+    name: str
+    api: Api
+    arguments: Arguments
+    seed: int
+    recorded: Sequence[Recorded] = ()  # empty where the dump does not tell
+    origins: Sequence[int | None] = ()  # per tensor among the arguments: its place among the dumped ones
+    wanted: Sequence[int] = ()  # the tensors whose gradient is judged
+    slots: Gradients = field(default_factory=list)  # the incoming gradients as dumped
+    backward_skip: Skip | None = None
+    note: str = ""
+    certain: bool = True
+    cpu_only: bool = False
+    fallback: bool = False  # its inputs differ from the trial before, so its replay cannot clear that one
+
+    @property
+    def reads_layout(self) -> bool:
+        return self.name.rpartition(".")[2].startswith(_LAYOUT_READERS)
+
+    @property
+    def is_random(self) -> bool:
+        return self.api.randomness is not None and self.api.randomness.applies(self.arguments)
+
+    def incoming(self, outputs: Sequence[Any]) -> Gradients:
+        """The gradient that arrives at each output. One of another shape is repeated or cut to fit."""
+        gradients: Gradients = [None] * len(outputs)
+        free = [at for at, output in enumerate(outputs) if is_inexact(output)]
+        for position, slot in enumerate(self.slots):
+            if slot is None or not is_inexact(slot) or not free:
+                continue
+            fitting = [at for at in free if outputs[at].shape == slot.shape] or free
+            if position in fitting or len(self.slots) != len(outputs):
+                at = position if position in fitting else fitting[0]
+                gradients[at] = refit(slot, outputs[at].shape)
+                free.remove(at)
+        return gradients
+
+    def constrained(self, tensors: Sequence[torch.Tensor]) -> "Trial":
+        """The same call on other tensors, made valid."""
+        arguments = self.arguments.with_tensors(tensors)
+        if self.api.constrain:
+            arguments = arguments.with_tensors([tensor.clone() for tensor in tensors])
+            self.api.constrain(arguments, torch.Generator().manual_seed(self.seed))
+        return _with_arguments(replace(self, arguments=self.arguments.with_tensors(tensors)), arguments)
+
+
+def refit(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    count = math.prod(shape)
+    if count == tensor.numel():
+        return tensor.reshape(shape)
+    if not tensor.numel():
+        return tensor.new_ones(shape)
+    return tensor.reshape(-1).repeat(math.ceil(count / tensor.numel()))[:count].reshape(shape)
+
+
+def _with_arguments(trial: Trial, arguments: Arguments) -> Trial:
+    """Follows each tensor to its place among rearranged arguments."""
+    before, after = trial.arguments.tensors, arguments.tensors
+    places = {id(tensor): at for at, tensor in enumerate(before)}
+    sources = [places.get(id(t), at if len(before) == len(after) else None) for at, t in enumerate(after)]
+    origins = [None if source is None else trial.origins[source] for source in sources]
+    wanted = [at for at, source in enumerate(sources) if source in trial.wanted and is_inexact(after[at])]
+    return replace(trial, arguments=arguments, origins=origins, wanted=wanted)
+
+
+def read_real(case: Case, spec: TensorSpec) -> torch.Tensor:
+    if 0 in spec.shape:
+        return synthesise(spec, (0,))
+    try:
+        return load_tensor(case.folder, spec)
+    except InputError as error:
+        raise Skip(SkipReason.MISSING_TENSOR, str(error)) from error
+
+
+def build_trials(case: Case, api: Api) -> Iterator[Trial]:
+    """One trial for each way to read the record, the likeliest first."""
+    call, streams = case.call, itertools.count()
+
+    def make(spec: TensorSpec) -> torch.Tensor:
+        stream = next(streams)
+        return read_real(case, spec) if spec.data_name or case.all_real else synthesise(spec, (case.seed, stream))
+
+    specs = tensor_specs((call.args, call.kwargs))
+    arguments, recorded = build_arguments(call, make), recorded_outputs(call)
+    dumped = Trial(case.framework, call.api, api, arguments, case.seed, recorded, range(len(specs)))
+    if call.backward_problem:
+        dumped.backward_skip = Skip(SkipReason.CANNOT_REBUILD, call.backward_problem)
+    elif call.grad_outputs is not None:
+        try:
+            slots = leaves(call.grad_outputs)
+            dumped.slots = [with_strides_like(make(s), s.strides) if isinstance(s, TensorSpec) else None for s in slots]
+            dumped.wanted = _differentiated(call, specs)
+        except Skip as skip:
+            dumped.backward_skip = skip
+    readings = api.restore(arguments.with_tensors(arguments.tensors), recorded) if api.restore else None
+    if readings is not None and not readings:
+        raise Skip(SkipReason.CANNOT_REBUILD, "no attributes fit the recorded shapes")
+    for reading in readings or [Reading(arguments)]:
+        trial = replace(
+            dumped, api=reading.api or api, note=reading.note, certain=reading.certain, cpu_only=reading.cpu_only
+        )
+        trial = _with_arguments(trial, reading.arguments)
+        if trial.api.constrain and not any(spec.data_name for spec in specs):
+            trial = trial.constrained(trial.arguments.tensors)
+        cast = implicit_cast(trial.framework, trial.name, trial.api, trial.arguments, recorded)
+        if not (cast and cast.certain):
+            yield _as_run(trial, specs, None)
+        if cast:
+            note = "; ".join(filter(None, (trial.note, cast.note)))
+            yield _as_run(replace(trial, note=note, fallback=not cast.certain), specs, cast.dtype)
+
+
+def _as_run(trial: Trial, specs: list[TensorSpec], dtype: torch.dtype | None) -> Trial:
+    """With the recorded strides, and with its floating-point tensors in `dtype`."""
+    tensors = [t.to(dtype) if dtype and t.is_floating_point() else t for t in trial.arguments.tensors]
+    strides = [None if origin is None else specs[origin].strides for origin in trial.origins]
+    tensors = [with_strides_like(t.contiguous(), like) for t, like in zip(tensors, strides, strict=True)]
+    return replace(trial, arguments=trial.arguments.with_tensors(tensors))
+
+
+def argument_slots(call: Call) -> dict[int, TensorSpec | None] | None:
+    """The recorded gradient of each tensor that has a slot of its own; None where slots do not follow arguments."""
+    if call.leaf_gradients is not None:
+        return dict(enumerate(call.leaf_gradients))
+    slots = call.grad_inputs or ()
+    if call.api.startswith("Primitive.") or not slots:
+        return None
+    # MindSpore writes a slot for each positional argument, or for each that is a tensor.
+    owners = call.args if len(slots) == len(call.args) else [a for a in call.args if isinstance(a, TensorSpec)]
+    places = {id(spec): at for at, spec in enumerate(tensor_specs(call.args))}
+    found: dict[int, TensorSpec | None] = {}
+    for owner, slot in zip(owners, slots, strict=False):
+        if slot is None and not isinstance(owner, TensorSpec):
+            continue
+        gradients = tensor_specs(slot)
+        for at, spec in enumerate(tensor_specs(owner)):
+            found[places[id(spec)]] = gradients[at] if at < len(gradients) else None
+    return found
+
+
+def _differentiated(call: Call, specs: list[TensorSpec]) -> list[int]:
+    inexact = [at for at, spec in enumerate(specs) if is_floating(spec.dtype) or is_complex(spec.dtype)]
+    if call.leaf_gradients is None and any(spec.requires_grad for spec in specs):
+        return [at for at in inexact if specs[at].requires_grad]
+    if call.leaf_gradients is None and any(spec.requires_grad is not None for spec in specs):
+        return inexact
+    if (slots := argument_slots(call)) is not None:
+        return [at for at in inexact if slots.get(at, True) is not None] or inexact
+    shapes, matched = Counter(spec.shape for spec in tensor_specs(call.grad_inputs)), []
+    for at in inexact:
+        if shapes[specs[at].shape]:
+            shapes[specs[at].shape] -= 1
+            matched.append(at)
+    return matched or inexact

@@ -1,0 +1,155 @@
+"""The main job: from a dump to verdicts and their files. The command line and the service both call `check`."""
+
+import hashlib
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from checker import __version__
+from checker.dump.model import Dump
+from checker.dump.sites import read_sites
+from checker.dump.sources import open_dumps, peek
+from checker.errors import Cancelled, InputError, OptionError
+from checker.options import Options
+from checker.plan.case import Task
+from checker.plan.merging import TENSOR_TASKS, Plan, plan_cases
+from checker.records import CaseResult, Environment, Row, Run
+from checker.reports import folder as results
+from checker.repro import write_repros
+from checker.workers.pool import WorkerPool
+
+# Options that change how a run is carried out or gated, but no verdict.
+_FREE_ON_RESUME = ("device", "workers", "ray", "max_memory", "strict", "min_coverage", "baseline", "save_error_data")
+
+
+def check(
+    dump: str | Path,
+    out: str | Path | None = None,
+    *,
+    resume: bool = False,
+    pool: WorkerPool | None = None,
+    on_progress: Callable[[int, int], Any] | None = None,
+    cancel: threading.Event | None = None,
+    **settings: Any,
+) -> Run:
+    """Judges every API call of a dump and writes the results to the folder `out`.
+
+    `settings` are the fields of `checker.options.Options`. `on_progress` gets the numbers of finished and of all
+    calls. Raises an `ApicheckError` when the job cannot be done.
+    """
+    started, options = time.monotonic(), Options(**settings)
+    with ExitStack() as stack:
+        if pool is None:
+            pool = stack.enter_context(WorkerPool(options.workers, options.ray, options.max_memory))
+            expected, task = peek(dump)
+            pool.start_imports(options.target or (expected if options.replay or task not in TENSOR_TASKS else None))
+        # These load while the workers import their frameworks.
+        from checker.reports.baseline import read_baseline
+        from checker.reports.files import write_reports
+        from checker.reports.journal import Journal
+
+        if options.baseline:
+            read_baseline(options.baseline)
+        dumps = stack.enter_context(open_dumps(dump))
+        framework = _framework_of(dumps)
+        plan = plan_cases(dumps, options)
+        replayed = (options.target or framework) if any(case.replay for case in plan.cases) else None
+        environment = pool.warm(replayed, options.device) if replayed else None
+        if not replayed and options.device_type in ("npu", "cuda"):  # a device that was asked for must be there
+            pool.warm(options.target or framework, options.device)
+        bench_versions = {"apicheck": __version__, "torch": version("torch")}
+        identity = _identity(dumps, options, environment, bench_versions)
+
+        folder = stack.enter_context(results.lock(out))
+        earlier = results.latest(folder) if resume else None
+        timestamp = earlier["timestamp"] if earlier and earlier["command"] == "run" else results.claim(folder)
+        journal = stack.enter_context(closing(Journal(folder, identity)))
+
+        weights = Counter(number for number in plan.assignments if isinstance(number, int))
+        open_cases = [number for number in range(len(plan.cases)) if number not in journal.results]
+        total = len(plan.assignments)
+        done = total - sum(weights[number] for number in open_cases)
+        report = on_progress or (lambda _done, _total: None)
+        report(done, total)
+        for index, result in run_tasks(pool, [Task(plan.cases[n], options, replayed) for n in open_cases], cancel):
+            journal.add(open_cases[index], result)
+            done += weights[open_cases[index]]
+            report(done, total)
+
+        failed = {n: result for n, result in sorted(journal.results.items()) if result.status.is_finding}
+        alone = (n for n in failed if not plan.cases[n].exchange)  # a script is one process
+        findings = [(plan.names[n], Task(plan.cases[n], options, replayed), failed[n]) for n in alone]
+        write_repros(folder, findings, lambda tasks: run_tasks(pool, tasks, cancel))
+
+        rows = list(rows_of(dumps, plan, journal.results))
+        seconds = time.monotonic() - started
+        name, cases = Path(dump).resolve().name, len(plan.cases)
+        run = Run(name, framework, options, environment, bench_versions, rows, cases, seconds, folder, timestamp)
+        write_reports(run)
+        return run
+
+
+def run_tasks(pool: WorkerPool, tasks: Sequence[Task], cancel: threading.Event | None) -> Iterator[tuple[int, Any]]:
+    """Each task's index and result, as it finishes."""
+    with closing(pool.run(tasks)) as finished:
+        for item in finished:
+            if cancel is not None and cancel.is_set():
+                raise Cancelled("the run was cancelled")
+            if item is not None:
+                yield item
+
+
+def _framework_of(dumps: Sequence[Dump]) -> str:
+    frameworks = {dump.framework for dump in dumps if dump.calls}
+    if len(frameworks) > 1:
+        raise InputError(f"these dumps are of different frameworks ({', '.join(sorted(frameworks))}); check each alone")
+    if frameworks:
+        return frameworks.pop()
+    if any(dump.modules or dump.level in ("L0", "debug") for dump in dumps):
+        raise InputError(
+            'the dump has no API records, only modules or debug values. Dump again with level "L1" or "mix".'
+        )
+    raise InputError(
+        'the dump has no API records. Dump with task "statistics" or "tensor" at level "L1", '
+        "and let the step reach stop() or step(), which write the records."
+    )
+
+
+def _identity(
+    dumps: Sequence[Dump], options: Options, environment: Environment | None, versions: dict[str, str]
+) -> dict[str, Any]:
+    try:
+        references = [hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in options.references]
+    except OSError as error:
+        raise OptionError(f"cannot read the references in {error.filename}: {error.strerror}") from error
+    return {
+        "dump": [(dump.label, dump.digest) for dump in dumps],
+        **{name: value for name, value in asdict(options).items() if name not in _FREE_ON_RESUME},
+        "references": references,
+        "device": environment and (environment.framework, environment.device),
+        "versions": versions | (environment.versions if environment else {}),
+    }
+
+
+def rows_of(dumps: Sequence[Dump], plan: Plan, judged: dict[int, CaseResult]) -> Iterator[Row]:
+    assignments = iter(plan.assignments)
+    findings = {number for number, result in judged.items() if result.status.is_finding}
+    for dump in dumps:
+        flagged = {}
+        for call, case in zip(dump.calls, assignments, strict=False):
+            name = dump.label + call.name
+            if isinstance(case, CaseResult):
+                yield Row(name, call.api, case)
+                continue
+            row = Row(name, call.api, judged[case], None if plan.names[case] == name else plan.names[case])
+            if case in findings:
+                flagged[call.name] = row
+            yield row
+        for name, site in read_sites(dump, flagged).items() if flagged else ():
+            flagged[name].site = site

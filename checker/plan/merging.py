@@ -1,0 +1,143 @@
+"""Turns dumps into the cases to judge, merging calls that would be replayed alike."""
+
+import fnmatch
+import hashlib
+import math
+import re
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from bench_functions.trees import map_leaves
+from checker.dump.model import Call, Dump, TensorSpec, Value, tensor_specs
+from checker.options import Options
+from checker.plan.case import Case
+from checker.plan.collectives import Collectives
+from checker.records import CaseResult, SkipReason, Verdict
+
+TENSOR_TASKS = ("tensor", "overflow_check")  # their tensors are never made up
+
+
+@dataclass
+class Plan:
+    cases: list[Case] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)  # per case: the row that stands in for the others
+    # Per call of each dump in turn: the number of its case, or its result where there is nothing to run.
+    assignments: list[int | CaseResult] = field(default_factory=list)
+
+
+def plan_cases(dumps: Sequence[Dump], options: Options) -> Plan:
+    plan, selected, collectives = Plan(), _selector(options), Collectives(dumps)
+    merged: dict[Hashable, int] = {}
+    ranges: dict[int, list[TensorSpec]] = {}
+    skips: dict[tuple[SkipReason, str, bool], CaseResult] = {}
+
+    def skipped(call: Call, reason: SkipReason, message: str) -> CaseResult:
+        key = (reason, message, call.backward_position is not None)
+        if key not in skips:
+            verdict = Verdict.skip(reason, message)
+            skips[key] = CaseResult(verdict, verdict if key[2] else None)
+        return skips[key]
+
+    for dump in dumps:
+        # Asking for a device run in any way means that the recorded outputs are not what is being asked about.
+        always_replay = options.replay or options.target not in (None, dump.framework) or options.probes > {"layout"}
+        all_real = dump.task in TENSOR_TASKS
+        for call in dump.calls:
+            if not selected(dump.label, call):
+                plan.assignments.append(skipped(call, SkipReason.NOT_SELECTED, "left out by --include or --exclude"))
+                continue
+            exchange = call.problem or collectives.exchange(call)
+            if isinstance(exchange, str):
+                plan.assignments.append(skipped(call, SkipReason.CANNOT_REBUILD, exchange))
+                continue
+            specs: list[TensorSpec] = []
+            inputs = _signature(_inputs(call), specs)
+            recorded = _signature((call.outputs, call.grad_inputs, call.leaf_gradients), None)
+            signature = (dump.framework, call.api, call.backward_problem, inputs, recorded)
+            real = all_real or bool(exchange) or any(spec.data_name for spec in specs)
+            mergeable = options.merge and not real
+            number = merged.setdefault(signature, len(plan.cases)) if mergeable else len(plan.cases)
+            plan.assignments.append(number)
+            if number < len(plan.cases):
+                _widen(ranges[number], specs)
+                continue
+            if mergeable:  # the case gets specs of its own to widen
+                call = _with_own_inputs(call)
+                ranges[number] = tensor_specs(_inputs(call))
+            identity = repr((options.seed, signature, "" if mergeable else call.name)).encode()
+            seed = int.from_bytes(hashlib.blake2b(identity, digest_size=7).digest(), "big")
+            replay = not exchange and (always_replay or not (all_real or (real and _can_judge_recorded(call))))
+            plan.cases.append(Case(call, dump.framework, dump.path.parent, seed, replay, all_real, exchange))
+            plan.names.append(dump.label + call.name)
+    return plan
+
+
+def _inputs(call: Call) -> Value:
+    return call.args, call.kwargs, call.grad_outputs
+
+
+def _with_own_inputs(call: Call) -> Call:
+    args, kwargs, grad_outputs = map_leaves(lambda x: replace(x) if isinstance(x, TensorSpec) else x, _inputs(call))
+    return replace(call, args=args, kwargs=kwargs, grad_outputs=grad_outputs)
+
+
+def _has_files(value: Value) -> bool:
+    return any(spec.data_name for spec in tensor_specs(value))
+
+
+def _can_judge_recorded(call: Call) -> bool:
+    """Not where the dump saved the inputs alone, or only some of them."""
+    outputs = [spec for spec in tensor_specs(call.outputs) if 0 not in spec.shape]
+    inputs = [spec for spec in tensor_specs((call.args, call.kwargs)) if 0 not in spec.shape]
+    return all(spec.data_name for spec in inputs) and (not outputs or _has_files(call.outputs))
+
+
+def _selector(options: Options) -> Callable[[str, Call], bool]:
+    if not options.include and not options.exclude:
+        return lambda _label, _call: True
+    include, exclude = (
+        re.compile("|".join(map(fnmatch.translate, globs)) or default)
+        for globs, default in ((options.include, ""), (options.exclude, "(?!)"))
+    )
+
+    def selected(label: str, call: Call) -> bool:
+        names = (label + call.name, call.name, call.api, call.api.rpartition(".")[2])
+        return any(map(include.match, names)) and not any(map(exclude.match, names))
+
+    return selected
+
+
+def _signature(value: Value, specs: list[TensorSpec] | None) -> Any:
+    """What calls must share to merge. Input tensors are added to `specs` and count with their class of values."""
+    if type(value) is TensorSpec:
+        if specs is None:
+            return value.dtype, value.shape
+        specs.append(value)
+        return value.dtype, value.shape, value.requires_grad, value.strides, _value_class(value.min, value.max)
+    if type(value) is tuple:
+        return tuple([_signature(item, specs) for item in value])
+    if type(value) is dict:
+        return tuple([(name, _signature(item, specs)) for name, item in value.items()])
+    return value if value is None or type(value) is int else repr(value)  # 1, 1.0 and True must differ
+
+
+def _value_class(low: float | None, high: float | None) -> Hashable:
+    if low is None or high is None:
+        return None
+    size = max(-low, high)
+    if not size < math.inf:
+        return tuple(_value_class(bound, bound) if math.isfinite(bound) else repr(bound) for bound in (low, high))
+    return (low > 0) - (low < 0), (high > 0) - (high < 0), low == high, math.floor(math.log10(size)) if size > 0 else 0
+
+
+def _widen(widest: list[TensorSpec], specs: list[TensorSpec]) -> None:
+    for ours, theirs in zip(widest, specs, strict=True):
+        if ours.min is None or ours.max is None or theirs.min is None or theirs.max is None:
+            continue
+        if theirs.max - theirs.min > ours.max - ours.min:
+            ours.mean, ours.norm = theirs.mean, theirs.norm
+        ours.min, ours.max = min(ours.min, theirs.min), max(ours.max, theirs.max)
+        if ours.finite_range and theirs.finite_range:
+            bounds = ours.finite_range + theirs.finite_range
+            ours.finite_range = min(bounds), max(bounds)

@@ -1,1 +1,0 @@
-"""Plans cases, replays them and spreads them over processes."""

@@ -1,0 +1,47 @@
+"""A worker process: it opens one device and runs the tasks that it is sent, one at a time."""
+
+import gc
+import pkgutil
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+
+from bench_functions.registry import RegistryError, load_references
+from checker.devices.opening import open_device
+from checker.errors import ApicheckError, OptionError
+from checker.judge.session import Session
+from checker.workers.steps import StepWriter
+
+_LARGE_CASE = 16 << 20
+
+
+def serve(connection: Connection, steps: StepWriter) -> None:
+    """Answers each request with ("done", result) or ("failed", error)."""
+    with suppress(OSError):  # if memory does run out, the kernel should end a worker, not the user's training
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    framework, kind, index = connection.recv()
+    torch.set_num_threads(1)
+    try:
+        device = open_device(framework, kind, index) if framework else None
+    except ApicheckError as error:
+        connection.send(("failed", error))
+        return
+    connection.send(("done", device and device.environment))
+    first_task = True
+    while True:
+        task, threads = connection.recv()
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+        session = Session(task, device, steps.announce, first_task)
+        first_task = False
+        try:
+            load_references(task.options.references)
+            connection.send(("done", pkgutil.resolve_name(task.entry)(task, session)))
+        except RegistryError as error:
+            connection.send(("failed", OptionError(str(error))))
+        except ApicheckError as error:
+            connection.send(("failed", error))
+        if task.case.memory > _LARGE_CASE:
+            gc.collect()  # reference cycles would keep its tensors through the next cases
