@@ -8,8 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from checker.errors import OptionError
 from checker.options import STANDARDS, TARGETS, Options
 
-Kind = Literal["check", "overflow", "compare", "graph"]
-State = Literal["queued", "running", "done", "failed", "cancelled"]
+JobKind = Literal["check", "overflow", "compare", "graph"]
+JobState = Literal["queued", "running", "done", "failed", "cancelled"]
 
 _OPTIONS_OF_KIND = {"overflow": {"device", "replay"}, "compare": {"device"}, "graph": {"device"}}
 
@@ -23,7 +23,7 @@ class Submission(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    kind: Kind = "check"
+    kind: JobKind = "check"
     path: list[str] = Field(
         [], max_length=2, description="A dump under --dump-root, in place of an upload. To compare: target, then golden"
     )
@@ -54,7 +54,7 @@ class Progress(BaseModel):
     )
 
 
-class Result(BaseModel):
+class JobResult(BaseModel):
     exit_status: int = Field(description="As on the command line: 0 nothing found, 1 found, 2 too few calls judged")
     counts: dict[str, int] = Field({}, description="Calls by status")
     tested: str = Field(default="", description="The device and versions that a check ran on")
@@ -63,8 +63,8 @@ class Result(BaseModel):
 
 class Job(BaseModel):
     id: str
-    state: State = "queued"
-    kind: Kind
+    state: JobState = "queued"
+    kind: JobKind
     dumps: list[str] = Field(description="The uploaded files' names, or the paths under --dump-root")
     uploaded: bool
     options: dict[str, Any]
@@ -73,7 +73,7 @@ class Job(BaseModel):
     finished: datetime | None = None
     progress: Progress = Field(default_factory=Progress)
     error: str | None = Field(default=None, description="Why the job failed")
-    result: Result | None = None
+    result: JobResult | None = None
     key: str = Field(description="/shared/{id}/{key}/{name} serves this job's files without the token")
 
 

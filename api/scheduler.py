@@ -12,7 +12,7 @@ from typing import Any
 
 from api import metrics
 from api.guards import device_within, dump_under
-from api.models import Job, Progress, Result, State, now
+from api.models import Job, JobResult, JobState, Progress, now
 from api.processes import JobProcesses, ProcessDied
 from api.settings import Settings
 from api.store import Store
@@ -160,7 +160,7 @@ class Scheduler:
             job.progress = Progress(done=done, total=total)
 
         try:
-            job.result = Result(**await self.processes.run(self._order(job, job.kind), on_progress))
+            job.result = JobResult(**await self.processes.run(self._order(job, job.kind), on_progress))
             self._end(entry, "done")
         except ProcessDied as death:
             entry.deaths += 1
@@ -193,7 +193,7 @@ class Scheduler:
         options: dict[str, Any] = {**job.options, "device": device}
         return Order(action, dumps, options, folder, self.settings.max_unpacked)
 
-    def _end(self, entry: _Entry, state: State, error: str | None = None) -> None:
+    def _end(self, entry: _Entry, state: JobState, error: str | None = None) -> None:
         job = entry.job
         job.state, job.error, job.finished = state, error and one_line(error), now()
         seconds = (job.finished - job.created).total_seconds()

@@ -35,7 +35,7 @@ class Order:
 
 
 def carry_out(order: Order, pool: Any, on_progress: Callable[[int, int], None]) -> dict[str, Any]:
-    """Returns the fields of the job's `Result`; for an inspection, the number of calls."""
+    """Returns the fields of the job's `JobResult`; for an inspection, the number of calls."""
     results = order.folder / "results"
     with _unpacked(order) as dumps:
         if order.action == "inspect":

@@ -52,12 +52,17 @@ class Metrics:
     budget_share: float  # above 1 is over budget
 
 
+# The bins of an ErrorPicture: their upper edges, as shares of an element's limit. One more bin holds what is larger,
+# and the last what is not finite.
+SHARE_EDGES = tuple(4.0**power for power in range(-2, 8))
+
+
 @dataclass(slots=True)
 class ErrorPicture:
     """Where the errors of an output lie, and how large they are."""
 
     grid: list[list[float]]  # the output as a matrix, pooled: each cell's largest error as a share of its limit
-    histogram: list[int]  # elements by that share, in the bins of `scoring.picture`
+    histogram: list[int]  # elements by that share, in the bins of SHARE_EDGES
 
 
 @dataclass(slots=True)

@@ -64,7 +64,7 @@ _ALIASES = {
 }
 
 
-class Row(NamedTuple):
+class SettingRow(NamedTuple):
     suspicion: str
     area: str
     name: str
@@ -77,11 +77,11 @@ def compare_snapshots(first: Path, second: Path, strict: bool = False) -> Differ
     a, b = read_snapshot(first), read_snapshot(second)
     if not (common := sorted(a.ranks.keys() & b.ranks.keys())):
         raise InputError(f"{first} and {second} have no rank in common")
-    ranks_of: dict[Row, list[int]] = defaultdict(list)
+    ranks_of: dict[SettingRow, list[int]] = defaultdict(list)
     if a.world_size != b.world_size:
-        ranks_of[Row("high", "hyperparameter", "world size", str(a.world_size), str(b.world_size))] = []
+        ranks_of[SettingRow("high", "hyperparameter", "world size", str(a.world_size), str(b.world_size))] = []
     for rank in sorted(a.ranks.keys() ^ b.ranks.keys()) if a.world_size == b.world_size else ():
-        ranks_of[Row("low", "switch", "rank", *(_taken(rank in side.ranks) for side in (a, b)))].append(rank)
+        ranks_of[SettingRow("low", "switch", "rank", *(_taken(rank in side.ranks) for side in (a, b)))].append(rank)
     for rank in common:
         for row in dict.fromkeys(_compare(a.ranks[rank], b.ranks[rank])):
             ranks_of[row].append(rank)
@@ -104,24 +104,24 @@ def _taken(present: bool) -> str:
     return "in the snapshot" if present else "missing"
 
 
-def _compare(a: Rank, b: Rank) -> Iterator[Row]:
+def _compare(a: Rank, b: Rank) -> Iterator[SettingRow]:
     yield from _hyperparameters(a, b)
     for name, x, y in _changed(a.layers, b.layers, plain_name):
         if ABSENT not in (x, y):
-            yield Row("high", "layer", name, x, y)
+            yield SettingRow("high", "layer", name, x, y)
     for name, x, y in _changed(a.switches, b.switches):
         is_mild = ABSENT in (x, y) or name in ("machine", "torch.num_threads")
-        yield Row("low" if is_mild else "high", "switch", name, x, y)
+        yield SettingRow("low" if is_mild else "high", "switch", name, x, y)
     for name, x, y in _changed(a.environment, b.environment, lambda name: GPU_VARIABLES.get(name, name)):
         level = (
             "high" if name.split()[0] in NUMERIC_VARIABLES else "none" if _BOOKKEEPING.search(name.lower()) else "low"
         )
-        yield Row(level, "environment", name, x, y)
+        yield SettingRow(level, "environment", name, x, y)
     yield from _tensors("weight", a.weights, b.weights)
     yield from _tensors("batch", a.batches, b.batches)
     yield from _random(a.random, b.random)
     for name, x, y in _changed(a.packages, b.packages, is_text=True):
-        yield Row("medium" if _CORE_PACKAGES.fullmatch(name) else "low", "package", name, x, y)
+        yield SettingRow("medium" if _CORE_PACKAGES.fullmatch(name) else "low", "package", name, x, y)
 
 
 def _changed(
@@ -154,7 +154,7 @@ def _leaf(name: str) -> str:
     return _ALIASES.get(last, last)
 
 
-def _hyperparameters(a: Rank, b: Rank) -> Iterator[Row]:
+def _hyperparameters(a: Rank, b: Rank) -> Iterator[SettingRow]:
     """Settings pair up by source and name, then by name in any source, then by the meaning of the name's last part."""
     x, y = ({(s, name): v for s, values in r.hyperparameters.items() for name, v in values.items()} for r in (a, b))
     held = [{(_leaf(name), _meaning(value), source) for (source, name), value in side.items()} for side in (x, y)]
@@ -183,10 +183,10 @@ def _hyperparameters(a: Rank, b: Rank) -> Iterator[Row]:
         ):
             level = "none"
         label = " / ".join(dict.fromkeys(f"{key[0]}: {key[1]}" for key in (ours, theirs) if key))
-        yield Row(level, "hyperparameter", label, *values)
+        yield SettingRow(level, "hyperparameter", label, *values)
 
 
-def _tensors(area: str, a: dict[str, Tensor], b: dict[str, Tensor]) -> Iterator[Row]:
+def _tensors(area: str, a: dict[str, Tensor], b: dict[str, Tensor]) -> Iterator[SettingRow]:
     """Tensors differ by the hundred when a seed does, so only the first few rank high."""
 
     def describe(tensor: Tensor | None) -> str:
@@ -205,10 +205,10 @@ def _tensors(area: str, a: dict[str, Tensor], b: dict[str, Tensor]) -> Iterator[
     ]
     for index, (name, x, y) in enumerate(changed):
         more = f" (and {len(changed) - 3:,} more of {len(pairs):,})" if index == 2 and len(changed) > 3 else ""
-        yield Row("high" if index < 3 else "low", area, name + more, describe(x), describe(y))
+        yield SettingRow("high" if index < 3 else "low", area, name + more, describe(x), describe(y))
 
 
-def _random(a: list[RandomSite], b: list[RandomSite]) -> Iterator[Row]:
+def _random(a: list[RandomSite], b: list[RandomSite]) -> Iterator[SettingRow]:
     """Sites pair up by what stays when code is moved or edited; those alike pair up in the order of their lines."""
     x, y = ({(s.api, s.file, s.function, s.code, s.line): s.count for s in side} for side in (a, b))
     keys = (
@@ -223,4 +223,6 @@ def _random(a: list[RandomSite], b: list[RandomSite]) -> Iterator[Row]:
         if counts[0] != counts[1]:
             sites = [site for site in (ours, theirs) if site]
             places = " / ".join(dict.fromkeys(f"{file}:{line} in {function}" for _, file, function, _, line in sites))
-            yield Row("medium", "random", f"{sites[0][0]} at {places}", *(count(number, "call") for number in counts))
+            yield SettingRow(
+                "medium", "random", f"{sites[0][0]} at {places}", *(count(number, "call") for number in counts)
+            )

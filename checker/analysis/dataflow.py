@@ -12,22 +12,22 @@ from checker.dump.model import Call, TensorSpec
 _RECENT = 24  # outputs among which a loose match is sought
 
 
-class Evidence(Enum):
+class Provenance(Enum):
     RECORDED = "recorded"
     STATISTICS = "inferred from equal statistics"
     VIEW = "inferred, through an unrecorded view or cast"
     PART = "guessed, through an unrecorded slice or join"
 
 
-class Source(NamedTuple):
+class Maker(NamedTuple):
     call: Call
     slot: int
     spec: TensorSpec
 
 
 class Link(NamedTuple):
-    source: Source
-    evidence: Evidence
+    source: Maker
+    provenance: Provenance
 
 
 def fingerprint(spec: TensorSpec) -> Hashable:
@@ -46,31 +46,31 @@ def _view_key(spec: TensorSpec) -> Hashable:
 
 def trace(calls: list[Call]) -> dict[str, list[Link | None]]:
     """By call name, the maker of each tensor among its arguments: the latest call with such an output."""
-    exact: dict[Hashable, Source] = {}
-    views: dict[Hashable, Source] = {}
-    recent: deque[Source] = deque(maxlen=_RECENT)
+    exact: dict[Hashable, Maker] = {}
+    views: dict[Hashable, Maker] = {}
+    recent: deque[Maker] = deque(maxlen=_RECENT)
     used: set[int] = set()
     links: dict[str, list[Link | None]] = {}
     for call in calls:
         found = links[call.name] = []
         for spec in arguments_of(call):
             if source := exact.get(fingerprint(spec)):
-                found.append(Link(source, Evidence.STATISTICS if spec.identity is None else Evidence.RECORDED))
+                found.append(Link(source, Provenance.STATISTICS if spec.identity is None else Provenance.RECORDED))
             elif spec.min is None or spec.min == spec.max or (spec.identity is not None and not spec.requires_grad):
                 found.append(None)
             else:
                 source = views.get(_view_key(spec))
-                found.append(Link(source, Evidence.VIEW) if source else _loose_match(spec, recent, used))
+                found.append(Link(source, Provenance.VIEW) if source else _loose_match(spec, recent, used))
         used.update(id(link.source.spec) for link in found if link)
         for slot, spec in enumerate(tensors_of(call.outputs)):
-            source = Source(call, slot, spec)
+            source = Maker(call, slot, spec)
             if spec.min is not None or spec.checksum or spec.identity is not None:
                 exact[fingerprint(spec)] = views[_view_key(spec)] = source
                 recent.append(source)
     return links
 
 
-def _loose_match(spec: TensorSpec, recent: deque[Source], used: set[int]) -> Link | None:
+def _loose_match(spec: TensorSpec, recent: deque[Maker], used: set[int]) -> Link | None:
     if spec.dtype not in EPSILONS or spec.min is None or spec.max is None:
         return None
     part = None
@@ -82,13 +82,13 @@ def _loose_match(spec: TensorSpec, recent: deque[Source], used: set[int]) -> Lin
             rounding = max(EPSILONS[made.dtype], EPSILONS[spec.dtype])
             pairs = ((spec.min, made.min, rounding), (spec.max, made.max, rounding), (spec.norm, made.norm, 0.02))
             if all(a is None or b is None or a == b or abs(a - b) <= share * abs(b) for a, b, share in pairs):
-                return Link(source, Evidence.VIEW)
+                return Link(source, Provenance.VIEW)
         # A slice or a join keeps an extreme. Half types have so few values that this alone is weak evidence,
         # so the output must also have received a gradient that no known consumer can have sent.
         elif part is None and spec.requires_grad is not False and source.call.grad_outputs is not None:
             shared = {abs(spec.min), abs(spec.max)} & {abs(made.min), abs(made.max)} - {0, 1}
             if shared and (spec.dtype in ("float32", "float64") or id(made) not in used or len(spec.shape) > 2):
-                part = Link(source, Evidence.PART)
+                part = Link(source, Provenance.PART)
     return part
 
 

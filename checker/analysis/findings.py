@@ -22,7 +22,7 @@ _WIDTH, _HEIGHT = 1000, 200
 
 
 @dataclass
-class Finding:
+class Culprit:
     name: str  # the record's, after its dump's label
     call: str
     direction: str
@@ -35,7 +35,7 @@ class Finding:
     facts: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def at(cls, dump: Dump, record: Record, kind: str, message: str) -> "Finding":
+    def at(cls, dump: Dump, record: Record, kind: str, message: str) -> "Culprit":
         return cls(dump.label + record.name, record.call.name, record.direction, dump.step, dump.rank, kind, message)
 
     @property
@@ -43,7 +43,7 @@ class Finding:
         return {"source": describe_site(self.site), **self.facts} if self.site else self.facts
 
 
-def add_sites(dump: Dump, findings: Sequence[Finding]) -> None:
+def add_sites(dump: Dump, findings: Sequence[Culprit]) -> None:
     sites = read_sites(dump, [finding.call for finding in findings])
     for finding in findings:
         finding.site = sites.get(finding.call)
@@ -93,10 +93,10 @@ class Plot:
 
 
 @dataclass
-class Outcome:
+class Conclusion:
     command: str
     verdict: str
-    findings: list[Finding]  # the first is the answer
+    findings: list[Culprit]  # the first is the answer
     notes: list[str]
     counts: dict[str, Any]
     folder: Path = Path()
@@ -106,7 +106,7 @@ class Outcome:
         return bool(self.findings)
 
     @property
-    def first(self) -> Finding | None:
+    def first(self) -> Culprit | None:
         return self.findings[0] if self.findings else None
 
     def write(self, folder: Path, table: Path, plots: Iterable[Plot], axis: str) -> None:

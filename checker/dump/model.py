@@ -54,7 +54,7 @@ class ProcessGroup:
 
 
 @dataclass(frozen=True, slots=True)
-class Lost:
+class Omitted:
     """A positional torch dtype or device, which msprobe writes as `{}`."""
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from checker.dump.dtypes import parse_dtype
 from checker.dump.limits import MAX_NESTING, MAX_RANK
-from checker.dump.model import DeviceName, DType, Lost, MemoryFormat, Opaque, ProcessGroup, TensorSpec, Value
+from checker.dump.model import DeviceName, DType, MemoryFormat, Omitted, Opaque, ProcessGroup, TensorSpec, Value
 from checker.dump.names import printable
 
-_LOST = Lost()
+_OMITTED = Omitted()
 _SCALAR = re.compile(r"(?:numpy\.)?(bool|u?int|(?:u?long)+|b?float|str)(?:_|[0-9]*)")
 
 
@@ -45,7 +45,7 @@ class Decoder:
             return self.sequence(encoded, depth) if type(encoded) is list else encoded
         tag = encoded.get("type")
         if type(tag) is not str:
-            return self.mapping(encoded, depth) if encoded else _LOST
+            return self.mapping(encoded, depth) if encoded else _OMITTED
         if "shape" in encoded or "dtype" in encoded or tag.endswith((".Tensor", ".Parameter")):
             return self._tensor(tag, encoded)
         return _tagged(tag, encoded)

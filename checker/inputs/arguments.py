@@ -7,7 +7,7 @@ import torch
 
 from bench_functions.api import Arguments, Recorded
 from bench_functions.trees import map_leaves
-from checker.dump.model import Call, DeviceName, DType, Lost, MemoryFormat, Opaque, TensorSpec, tensor_specs
+from checker.dump.model import Call, DeviceName, DType, MemoryFormat, Omitted, Opaque, TensorSpec, tensor_specs
 from checker.errors import InputError
 from checker.inputs.files import torch_dtype
 
@@ -28,7 +28,7 @@ def build_arguments(call: Call, make_tensor: Callable[[TensorSpec], torch.Tensor
             return torch_dtype(value.name)
         if isinstance(value, MemoryFormat) and value.name in _MEMORY_FORMATS:
             return getattr(torch, value.name)
-        if isinstance(value, Lost):
+        if isinstance(value, Omitted):
             if not (outputs := recorded_outputs(call)):
                 raise InputError("the dump lost a dtype argument and has no output to tell it from")
             return outputs[0].dtype
@@ -36,11 +36,11 @@ def build_arguments(call: Call, make_tensor: Callable[[TensorSpec], torch.Tensor
             raise InputError(f"an argument of type {value.type} cannot be rebuilt")
         return value
 
-    last_lost = max((at for at, value in enumerate(call.args) if isinstance(value, Lost)), default=0)
+    last_lost = max((at for at, value in enumerate(call.args) if isinstance(value, Omitted)), default=0)
     args = [
         value
         for at, value in enumerate(call.args)
-        if not isinstance(value, DeviceName) and not (isinstance(value, Lost) and at < last_lost)
+        if not isinstance(value, DeviceName) and not (isinstance(value, Omitted) and at < last_lost)
     ]
     kwargs = {name: value for name, value in call.kwargs.items() if name not in ("device", "pin_memory")}
     return Arguments(*map_leaves(convert, (args, kwargs)))

@@ -17,7 +17,7 @@ from checker.reports.text import count
 _ABSENT = StoredRow(None, None, "")
 
 
-class Kind(str, Enum):
+class ChangeKind(str, Enum):
     BROKE = "broke"
     NEW = "new finding"  # where the first run had no verdict
     LOST = "no longer judged"
@@ -28,7 +28,7 @@ class Kind(str, Enum):
 
 
 class Change(NamedTuple):
-    kind: Kind
+    kind: ChangeKind
     call: str
     direction: str
     before: Status | None
@@ -44,15 +44,15 @@ class Change(NamedTuple):
 class Diff:
     runs: dict[str, dict[str, str]]  # A and B: the result file, and what was tested
     compared: int  # directions of calls that both runs judged
-    changes: dict[Kind, dict[str, list[Change]]]  # by kind, then API
+    changes: dict[ChangeKind, dict[str, list[Change]]]  # by kind, then API
     strict: bool
 
-    def of_kind(self, kind: Kind) -> list[Change]:
+    def of_kind(self, kind: ChangeKind) -> list[Change]:
         return [change for changes in self.changes.get(kind, {}).values() for change in changes]
 
     @property
     def found(self) -> bool:
-        worse = self.of_kind(Kind.BROKE) + self.of_kind(Kind.NEW)
+        worse = self.of_kind(ChangeKind.BROKE) + self.of_kind(ChangeKind.NEW)
         return any(self.strict or change.after is Status.ERROR for change in worse)
 
     @property
@@ -61,23 +61,23 @@ class Diff:
         return f"Compared {count(self.compared, 'verdict')}: {totals or 'no change'}."
 
 
-def _kind(before: Status | None, after: Status | None) -> Kind | None:
+def _kind(before: Status | None, after: Status | None) -> ChangeKind | None:
     before, after = before or Status.SKIP, after or Status.SKIP
     if before is after:
-        return Kind.STILL if after.is_finding else None
+        return ChangeKind.STILL if after.is_finding else None
     if after is Status.SKIP:
-        return Kind.LOST
+        return ChangeKind.LOST
     if before is Status.SKIP:
-        return Kind.NEW if after.is_finding else Kind.GAINED
+        return ChangeKind.NEW if after.is_finding else ChangeKind.GAINED
     if after.severity > before.severity:
-        return Kind.BROKE
-    return Kind.IMPROVED if after.is_finding else Kind.FIXED
+        return ChangeKind.BROKE
+    return ChangeKind.IMPROVED if after.is_finding else ChangeKind.FIXED
 
 
 def diff_runs(first: Path, second: Path, strict: bool = False) -> Diff:
     sides = {"A": find_results(first), "B": find_results(second)}
     a, b = (read_results(path) for path, _ in sides.values())
-    changes: dict[Kind, dict[str, list[Change]]] = {kind: {} for kind in Kind}
+    changes: dict[ChangeKind, dict[str, list[Change]]] = {kind: {} for kind in ChangeKind}
     pairs: Counter[tuple[Status | None, ...]] = Counter()
     for call in b | a:
         old, new = a.get(call, _ABSENT), b.get(call, _ABSENT)
@@ -85,7 +85,7 @@ def diff_runs(first: Path, second: Path, strict: bool = False) -> Diff:
             pairs[before, after] += 1
             if kind := _kind(before, after):
                 api = call.rpartition("/")[2].rpartition(".")[0]
-                message = old.message if kind is Kind.FIXED else new.message
+                message = old.message if kind is ChangeKind.FIXED else new.message
                 changes[kind].setdefault(api, []).append(Change(kind, call, direction, before, after, message))
     compared = sum(number for pair, number in pairs.items() if None not in pair and Status.SKIP not in pair)
     if not compared:
@@ -96,9 +96,9 @@ def diff_runs(first: Path, second: Path, strict: bool = False) -> Diff:
 
 def write_diff(diff: Diff, out: Path) -> None:
     with results_folder(out, "diff", ("diff.csv",)) as (folder, timestamp):
-        rows = ((k.value, c.call, c.direction, *c.statuses, c.message) for k in Kind for c in diff.of_kind(k))
+        rows = ((k.value, c.call, c.direction, *c.statuses, c.message) for k in ChangeKind for c in diff.of_kind(k))
         write_csv(folder / "diff.csv", ("Change", "API Name", "Direction", "A", "B", "Message"), rows)
         write_page(folder / "report.html", "diff.html", diff=diff)
         summary = {"version": 1, "command": "diff", "timestamp": timestamp, "exit_status": int(diff.found)}
-        changes = {k.value: {api: len(found) for api, found in diff.changes.get(k, {}).items()} for k in Kind}
+        changes = {k.value: {api: len(found) for api, found in diff.changes.get(k, {}).items()} for k in ChangeKind}
         write_json(folder / SUMMARY, summary | {"runs": diff.runs, "compared": diff.compared, "changes": changes})

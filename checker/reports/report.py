@@ -5,13 +5,12 @@ from itertools import islice, zip_longest
 from math import isfinite
 from typing import Any
 
-from checker.records import ErrorPicture, Row, Score, Status
+from checker.records import SHARE_EDGES, ErrorPicture, Row, Score, Status
 from checker.reports.folder import strict
 from checker.reports.msprobe_csv import formatted, message
 from checker.reports.pages import write_page
 from checker.reports.summary import Finding, Summary
 from checker.reports.text import describe_site
-from checker.scoring.shares import SHARE_EDGES
 
 MOST_PICTURED = 5000  # findings; beyond that the pictures would make the page slow to open
 

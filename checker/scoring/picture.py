@@ -4,10 +4,9 @@ import math
 
 import torch
 
-from checker.records import ErrorPicture
+from checker.records import SHARE_EDGES, ErrorPicture
 from checker.scoring.blocks import blocks
 from checker.scoring.evidence import Evidence
-from checker.scoring.shares import SHARE_EDGES
 
 GRID = (20, 48)
 

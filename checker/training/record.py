@@ -18,7 +18,7 @@ from checker.training.frameworks.base import Framework
 from checker.training.recorder.instrument import Instrument
 from checker.training.recorder.keepers import Keeper
 from checker.training.recorder.overflowing import OverflowKeeper, Quota
-from checker.training.recorder.tracer import Tracer
+from checker.training.recorder.tracer import StepTracer
 
 TASKS = ("statistics", "tensor", "overflow_check")
 LEVELS = ("L0", "L1", "mix")
@@ -72,7 +72,7 @@ class Recording:
         self._fixed_numbers = step is not None or steps is not None
         self._steps, self._ranks = _numbers("steps", steps), _numbers("ranks", ranks)
         self._include, self._exclude = ((g,) if isinstance(g, str) else tuple(g) for g in (include, exclude))
-        self._tracer: Tracer | None = None
+        self._tracer: StepTracer | None = None
         self._undo = ExitStack()
         unknown = [name for name in settings if not check or name not in CHECK_SETTINGS]
         for valid, expected in (
@@ -139,7 +139,7 @@ class Recording:
         if not self._quota.left:
             return
         keeper = self._keeper()
-        self._tracer = Tracer(self._instrument, keeper, self._level, list(self._modules()))
+        self._tracer = StepTracer(self._instrument, keeper, self._level, list(self._modules()))
         with ExitStack() as undo:
             undo.callback(keeper.close)
             undo.callback(self._tracer.close)

@@ -77,7 +77,7 @@ class _OnImport:
         return spec
 
 
-class _Zero:
+class _ReadsAsZero:
     """An attribute that reads as 0 on every instance, made earlier or later, and keeps the real value aside."""
 
     def __init__(self, name: str) -> None:
@@ -111,7 +111,7 @@ def _torch(torch: Any, seed: int, deterministic: bool, rm_dropout: bool) -> None
         _force(nn.functional, "scaled_dot_product_attention", "dropout_p", 4, 0.0)
         # Transformers' attention reads these and hands them to kernels that we cannot see.
         for kind, name in ((nn.Dropout, "p"), (nn.RNNBase, "dropout"), (nn.MultiheadAttention, "dropout")):
-            _without_dropout.set(kind, name, _Zero(name))
+            _without_dropout.set(kind, name, _ReadsAsZero(name))
 
 
 def _torch_npu(torch_npu: Any, seed: int, deterministic: bool, rm_dropout: bool) -> None:

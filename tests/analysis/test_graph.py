@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from checker.analysis.dataflow import Evidence, trace
+from checker.analysis.dataflow import Provenance, trace
 from checker.analysis.graph import draw_graph
 from checker.analysis.graph.folding import repeats
 from checker.cli.main import main
@@ -38,7 +38,7 @@ def test_a_deep_model_shows_its_first_layer_and_the_one_that_overflowed(tmp_path
     assert summary["drawn"] < 110 < 29 * layers < summary["functions"]
     assert {"layers.0", "layers.5.up", "layers.1 to layers.4", f"layers.6 to layers.{layers - 1}"} <= set(words)
     assert f"float32[48, 32], {'cpu, ' * (framework == 'pytorch')}needs gradient" in words
-    assert {edge.evidence for edge in drawing.graph.edges} == {Evidence.RECORDED}
+    assert {edge.provenance for edge in drawing.graph.edges} == {Provenance.RECORDED}
     assert not any("inferred" in word for word in words)
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from checker.analysis.compare import compare
 from checker.analysis.graph.dot import to_dot
 from checker.analysis.graph.from_dump import graph_of_dump
-from checker.analysis.overflow import Trace, find_overflow
+from checker.analysis.overflow import SearchedDump, find_overflow
 from checker.dump.reader import read_dump
 from checker.errors import InputError
 from tests.dumps import tensor, write_dump
@@ -46,4 +46,4 @@ def test_nothing_but_an_input_error_escapes(tmp_path_factory, records):
     with suppress(InputError):
         find_overflow(sides[0], folder / "out")
     with suppress(InputError):
-        to_dot(graph_of_dump(Trace(read_dump(sides[0])), {}))
+        to_dot(graph_of_dump(SearchedDump(read_dump(sides[0])), {}))

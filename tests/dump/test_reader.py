@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from checker.dump import reader, stream
 from checker.dump.dtypes import EPSILONS, FLOAT_MAXIMA, ITEM_SIZES, parse_dtype, spell_dtype
-from checker.dump.model import DeviceName, DType, Lost, MemoryFormat, Opaque, ProcessGroup, TensorSpec
+from checker.dump.model import DeviceName, DType, MemoryFormat, Omitted, Opaque, ProcessGroup, TensorSpec
 from checker.dump.names import record_name
 from checker.dump.reader import read_dump
 from checker.errors import InputError, LimitError
@@ -78,7 +78,7 @@ def test_names(tmp_path, key, name, api, is_module):
         ({"type": "torch.ProcessGroup", "group_ranks": [0, 1]}, ProcessGroup((0, 1))),
         ({"type": "mindspore.ProcessGroup"}, ProcessGroup(None)),
         ({"type": "torch.distributed.ReduceOp", "value": "RedOpType.SUM"}, "RedOpType.SUM"),
-        ({}, Lost()),
+        ({}, Omitted()),
         ({"type": "Generator"}, Opaque("Generator")),
         ({"type": {"type": "int", "value": 1}}, {"type": 1}),
         (tensor([], False, True, "Bool"), TensorSpec("bool", (), 0, 1)),

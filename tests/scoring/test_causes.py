@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bench_functions.api import Kind
+from checker.records import SHARE_EDGES
 from checker.scoring.causes import likely_cause
 from checker.scoring.evidence import Evidence, Expectation
 from checker.scoring.picture import draw_picture
 from checker.scoring.score import score_output
-from checker.scoring.shares import SHARE_EDGES
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 

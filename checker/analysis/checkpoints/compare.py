@@ -25,7 +25,7 @@ _SAMPLE = 128
 _BLOCK = 1 << 16  # elements measured at once in float64: they stay in the cache
 
 
-class Row(NamedTuple):
+class ParameterRow(NamedTuple):
     parameter: str
     status: str  # same, differs, reshaped, renamed, retyped, only in A, only in B
     relative_l2: float | None = None
@@ -64,7 +64,7 @@ def compare_checkpoints(first: Path, second: Path, tolerance: float = 0.0) -> Di
     rows = [_compare(a, b, name, other, name in renamed, tolerance) for name, other in (pairs | renamed).items()]
     for side, label, paired in ((a, "A", {*pairs, *renamed}), (b, "B", {*pairs.values(), *renamed.values()})):
         alone = [name for name in side.tensors if name not in paired]
-        rows += [Row(name, f"only in {label}", shape=str(list(side.tensors[name].shape))) for name in alone]
+        rows += [ParameterRow(name, f"only in {label}", shape=str(list(side.tensors[name].shape))) for name in alone]
     rows.sort(key=lambda row: -1e-30 if row.relative_l2 is None else -row.relative_l2)
     findings = [row for row in rows if row.status != "same"]
     tally = ", ".join(f"{status} {number:,}" for status, number in Counter(row.status for row in findings).items())
@@ -101,7 +101,7 @@ def _by_value(a: _Side, b: _Side, pairs: dict[str, str]) -> Iterator[tuple[str, 
                 yield ours[index], theirs[int(best)]
 
 
-def _compare(a: _Side, b: _Side, name: str, other: str, renamed: bool, tolerance: float) -> Row:
+def _compare(a: _Side, b: _Side, name: str, other: str, renamed: bool, tolerance: float) -> ParameterRow:
     ours, theirs = a.tensors[name], b.tensors[other]
     x, y = a.load(name), b.load(other)
     notes = [f"{other} in B"] if other != name else []
@@ -127,7 +127,7 @@ def _compare(a: _Side, b: _Side, name: str, other: str, renamed: bool, tolerance
         "retyped": ours.dtype != theirs.dtype and not tolerance,
     }
     status = next((cause for cause, applies in causes.items() if applies), "same")
-    return Row._make((name, status, *(metrics or [None] * 4), str(list(ours.shape)), "; ".join(notes)))
+    return ParameterRow._make((name, status, *(metrics or [None] * 4), str(list(ours.shape)), "; ".join(notes)))
 
 
 def _real_rows(a: Stored, b: Stored) -> int | None:

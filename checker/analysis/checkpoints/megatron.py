@@ -25,7 +25,7 @@ _LAYER = re.compile(r"(.*?layers\.)(\d+)(?=\.)")
 _EXPERT = re.compile(r"(.*\.local_experts\.)(\d+)(?=\.)")
 
 
-class _Rank(NamedTuple):
+class _Coordinates(NamedTuple):
     tensor: int
     pipeline: int
     expert: int
@@ -107,19 +107,19 @@ def _model_file(folder: Path) -> Path:
     return older if older.exists() else folder / "model_optim_rng.pt"
 
 
-def _rank(name: str, args: dict[str, Any]) -> _Rank:
+def _rank(name: str, args: dict[str, Any]) -> _Coordinates:
     """mp_rank_{tensor}[_{pipeline}][_{expert}]: a kind of parallelism that is off has no number."""
     numbers = [int(number) for number in name.split("_")[2:]]
     if len(numbers) == 2 and args.get("pipeline_model_parallel_size") == 1:
         numbers.insert(1, 0)
-    return _Rank(*[*numbers, 0, 0][:3])
+    return _Coordinates(*[*numbers, 0, 0][:3])
 
 
-def _checked_sizes(ranks: list[_Rank], args: dict[str, Any]) -> _Rank:
-    sizes = _Rank(
+def _checked_sizes(ranks: list[_Coordinates], args: dict[str, Any]) -> _Coordinates:
+    sizes = _Coordinates(
         *(
             max(args.get(f"{kind}_model_parallel_size") or 1, 1 + max(rank[axis] for rank in ranks))
-            for axis, kind in enumerate(_Rank._fields)
+            for axis, kind in enumerate(_Coordinates._fields)
         )
     )
     for stage in range(sizes.pipeline):
@@ -127,7 +127,9 @@ def _checked_sizes(ranks: list[_Rank], args: dict[str, Any]) -> _Rank:
             present = {rank[axis] for rank in ranks if rank.pipeline == stage}
             if len(present) < sizes[axis]:
                 absent = min(set(range(len(present) + 1)) - present)
-                raise ValueError(f"the file of {_Rank._fields[axis]} rank {absent}, pipeline stage {stage} is missing")
+                raise ValueError(
+                    f"the file of {_Coordinates._fields[axis]} rank {absent}, pipeline stage {stage} is missing"
+                )
     return sizes
 
 

@@ -1,6 +1,6 @@
 """Reads what `torch.save` writes without importing or calling anything that the file names.
 
-Every class and function in the pickle becomes a `Record`, which only keeps what it is given. So a checkpoint opens
+Every class and function in the pickle becomes a `InertObject`, which only keeps what it is given. So a checkpoint opens
 whichever libraries wrote it, and tensors are then recognised among the records.
 """
 
@@ -35,20 +35,20 @@ _TENSOR_BUILDERS = {"_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3
 _MODULE_TABLES = {"_modules", "_parameters", "_buffers"}
 
 
-class Record:
+class InertObject:
     """Stands for an object: its constructor's arguments, its state, and the items put into it."""
 
     args: tuple[Any, ...]
     items: dict[Any, Any]
     state: Any = None
 
-    def __new__(cls, *args: Any, **_: Any) -> "Record":
+    def __new__(cls, *args: Any, **_: Any) -> "InertObject":
         record = super().__new__(cls)
         record.args, record.items = args, {}
         return record
 
-    def __call__(self, *args: Any) -> "Record":
-        return Record(*args)
+    def __call__(self, *args: Any) -> "InertObject":
+        return InertObject(*args)
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -73,7 +73,7 @@ class _InertUnpickler(pickle._Unpickler):  # the C one allocates a memo as large
         self.storages: dict[str, _Storage] = {}
 
     def find_class(self, module: str, name: str) -> type:
-        return type(name, (Record,), {})
+        return type(name, (InertObject,), {})
 
     def persistent_load(self, identity: Any) -> Any:
         if identity[0] == "module":  # the legacy format keeps a module's class this way, with its source text
@@ -89,7 +89,7 @@ def unpickle(file: BinaryIO) -> Any:
 
 def fields(node: Any) -> dict[Any, Any]:
     """The entries of a mapping or the attributes of an object."""
-    if isinstance(node, Record):
+    if isinstance(node, InertObject):
         return node.items or (node.state if isinstance(node.state, dict) else {})
     return node if isinstance(node, dict) else {}
 
@@ -115,7 +115,7 @@ class TorchFile:
         self._visits_left -= 1
         if len(parents) > MAX_DEPTH or self._visits_left < 0:
             raise LimitError(f"it nests deeper than {MAX_DEPTH} levels or repeats its own parts too often")
-        if not isinstance(node, Record | _Storage | dict | list | tuple) or id(node) in parents:
+        if not isinstance(node, InertObject | _Storage | dict | list | tuple) or id(node) in parents:
             return
         if stored := self._as_tensor(node):
             yield name, stored
@@ -149,7 +149,7 @@ def _children(node: Any) -> list[tuple[Any, Any]]:
         return [(None, node.args[0])]
     if kind == "_rebuild_from_type_v2" and node.args[0].__name__ in _TENSOR_BUILDERS:  # a subclass, or extra attributes
         return [(None, node.args[0](*node.args[2]))]
-    if isinstance(node, Record):
+    if isinstance(node, InertObject):
         return [*node.items.items(), *enumerate(node.args), (None, node.state)]
     return list(node.items() if isinstance(node, dict) else enumerate(node))
 

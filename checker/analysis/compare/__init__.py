@@ -7,10 +7,10 @@ from itertools import chain
 from pathlib import Path
 
 from checker.analysis.compare.alignment import align
-from checker.analysis.compare.judge import Comparison, Judge, Leaf
-from checker.analysis.compare.table import Table, differing_arguments, header
+from checker.analysis.compare.comparer import Comparer, RecordPair, TensorPair
+from checker.analysis.compare.table import CompareTable, differing_arguments, header
 from checker.analysis.dataflow import fingerprint, makers_of_gradient
-from checker.analysis.findings import MOST_FINDINGS, Finding, Outcome, Plot, add_sites, describe_tensors
+from checker.analysis.findings import MOST_FINDINGS, Conclusion, Culprit, Plot, add_sites, describe_tensors
 from checker.analysis.timeline import Record, is_communication, operation, place_among_ranks, timeline
 from checker.dump.model import Dump
 from checker.dump.reader import collector_paused
@@ -29,15 +29,15 @@ _DRIFT = 0.5
 
 def compare(
     target: Source, golden: Source, out: str | Path | None = None, *, tolerance: float | None = None
-) -> Outcome:
+) -> Conclusion:
     """Writes summary.json, report.html and a CSV with msprobe's columns in `out`."""
     if tolerance is not None and not 0 <= tolerance < 1:
         raise OptionError(f"tolerance must be from 0 to below 1, not {tolerance}")
     with collector_paused(), open_dumps(target) as targets, open_dumps(golden) as goldens:
         pairs = _pair_dumps(targets, goldens)
         mode = _mode([dump for pair in pairs for dump in pair], tolerance)
-        traces = [Trace(*pair, mode, tolerance) for pair in pairs]
-        hit = sorted((trace for trace in traces if trace.suspects), key=Trace.place)
+        traces = [ComparedDumps(*pair, mode, tolerance) for pair in pairs]
+        hit = sorted((trace for trace in traces if trace.suspects), key=ComparedDumps.place)
         chosen = [(trace, trace.suspects[0]) for trace in hit]
         chosen += [(trace, suspect) for trace in hit for suspect in trace.suspects[1:MOST_FINDINGS]]
         explained = [(trace, trace.explain(suspect)) for trace, suspect in chosen[:MOST_FINDINGS]]
@@ -53,7 +53,7 @@ def compare(
     return outcome
 
 
-class Trace:
+class ComparedDumps:
     """The comparison of one pair of dumps."""
 
     def __init__(self, target: Dump, golden: Dump, mode: str, tolerance: float | None) -> None:
@@ -63,8 +63,8 @@ class Trace:
         for ours, others in ((target.calls, golden.calls), (target.modules, golden.modules)):
             counterparts.update({ours[i].name: others[j].name for i, j in align(ours, others)})
         spare = {(record.call.name, record.backward): record for record in theirs}
-        judge = Judge(target, golden, tolerance, mode == "md5")
-        self.comparisons: list[Comparison] = []
+        judge = Comparer(target, golden, tolerance, mode == "md5")
+        self.comparisons: list[RecordPair] = []
         self.only_target: list[Record] = []
         for record in self.records:
             if other := spare.pop((counterparts.get(record.call.name, ""), record.backward), None):
@@ -75,9 +75,9 @@ class Trace:
         self.compared = [found for found in self.comparisons if found.output_error is not None]
         self.suspects = self._suspects()
 
-    def _suspects(self) -> list[Comparison]:
+    def _suspects(self) -> list[RecordPair]:
         """In order. What follows the first difference counts only if its own inputs still agree."""
-        suspects: list[Comparison] = []
+        suspects: list[RecordPair] = []
         for index, found in enumerate(self.compared):
             if (found.role == "origin" and not (suspects and found.record.is_module)) or (
                 found.role == "arrival" and not suspects and not self._is_detour(index)
@@ -114,7 +114,7 @@ class Trace:
         local = first.role == "origin" and not is_communication(first.record.call.api)
         return place_among_ranks(self.target, self.records, self.records.index(first.record), local)
 
-    def explain(self, found: Comparison) -> Finding:
+    def explain(self, found: RecordPair) -> Culprit:
         record, kind = found.record, "outputs" if found.role == "origin" else "inputs" if found.role else "drift"
         leaf = max(found.inputs if kind == "inputs" else found.outputs, key=_badness)
         how = _how_far(leaf)
@@ -124,7 +124,7 @@ class Trace:
             record, message = self._explain_arrival(found, leaf)
         else:
             message = f"No single call stands out, but the errors grow from call to call: here {how}."
-        finding = Finding.at(self.target, record, kind, message)
+        finding = Culprit.at(self.target, record, kind, message)
         if other := next((each.golden for each in self.comparisons if each.record is record), None):
             finding.facts["against"] = self.golden.label + other.name
         if kind == "outputs" and found.inputs:
@@ -137,7 +137,7 @@ class Trace:
             finding.facts["then"] = f"{differing:,} of {count(len(later), 'later record')} differ"
         return finding
 
-    def _explain_arrival(self, found: Comparison, leaf: Leaf) -> tuple[Record, str]:
+    def _explain_arrival(self, found: RecordPair, leaf: TensorPair) -> tuple[Record, str]:
         record, what = found.record, f"{leaf.slot} differs ({_how_far(leaf)})"
         ours, theirs = self._between(self.compared.index(found))
         extra = [
@@ -172,7 +172,7 @@ class Trace:
     def lines(self, mode: str) -> Iterator[str]:
         flagged = [found.record.call.name for found in self.comparisons if found.role]
         sources = {name: describe_site(site) for name, site in read_sites(self.target, flagged).items()}
-        table = Table(mode, self.target, self.golden, sources)
+        table = CompareTable(mode, self.target, self.golden, sources)
         comparisons = {found.record: found for found in self.comparisons}
         for record in self.records:
             yield from table.lines(comparisons[record]) if record in comparisons else table.unmatched(record, True)
@@ -184,18 +184,18 @@ class Trace:
         return Plot(self.target.label, records, errors, self.suspects[0].record if self.suspects else None)
 
 
-def _badness(leaf: Leaf) -> tuple[bool, float]:
+def _badness(leaf: TensorPair) -> tuple[bool, float]:
     return leaf.differs, leaf.error if leaf.distance else -1
 
 
-def _how_far(leaf: Leaf) -> str:
+def _how_far(leaf: TensorPair) -> str:
     error = _badness(leaf)[1]
     remark = leaf.distance.remark if leaf.distance else ""
     size = f"relative error {error:.2g}" if 1e-12 < error < math.inf else ""
     return "; ".join(filter(None, (size, remark)))
 
 
-def _likely_cause(found: Comparison) -> str:
+def _likely_cause(found: RecordPair) -> str:
     api = found.record.call.api
     if arguments := differing_arguments(found):
         slot, ours, theirs = arguments[0]
@@ -231,7 +231,7 @@ def _mode(dumps: list[Dump], tolerance: float | None) -> str:
     return "md5" if everywhere("checksum") and (alike or not everywhere("max")) else "statistics"
 
 
-def _outcome(traces: list[Trace], findings: list[Finding], mode: str) -> Outcome:
+def _outcome(traces: list[ComparedDumps], findings: list[Culprit], mode: str) -> Conclusion:
     compared = sum(len(trace.compared) for trace in traces)
     only_target = sum(len(trace.only_target) for trace in traces)
     only_golden = sum(len(trace.only_golden) for trace in traces)
@@ -254,4 +254,4 @@ def _outcome(traces: list[Trace], findings: list[Finding], mode: str) -> Outcome
     counts = {"mode": mode, "dumps": len(traces), "compared": compared, "largest_error": largest}
     counts |= {"only_target": only_target, "only_golden": only_golden}
     verdict = f"First difference: {findings[0].name}" if findings else "No call's results differ beyond rounding"
-    return Outcome("compare", verdict, findings, notes, counts)
+    return Conclusion("compare", verdict, findings, notes, counts)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from checker.analysis.compare.judge import Comparison, Leaf, slots, tensor_slots
+from checker.analysis.compare.comparer import RecordPair, TensorPair, slots, tensor_slots
 from checker.analysis.timeline import Record
 from checker.dump.dtypes import spell_dtype
-from checker.dump.model import DeviceName, Dump, Lost, TensorSpec
+from checker.dump.model import DeviceName, Dump, Omitted, TensorSpec
 from checker.reports.tables import cell
 
 _SIDES = ("NPU", "Bench")
@@ -35,7 +35,7 @@ def header(mode: str) -> list[str]:
     return [*described, *_METRICS[mode], *statistics, *closing]
 
 
-def differing_arguments(found: Comparison) -> list[tuple[str, Any, Any]]:
+def differing_arguments(found: RecordPair) -> list[tuple[str, Any, Any]]:
     """Arguments other than tensors that both calls have in the same place. Only one API's are comparable."""
     ours, theirs = found.record.call, found.golden.call
     if found.record.backward or ours.api != theirs.api:
@@ -45,19 +45,19 @@ def differing_arguments(found: Comparison) -> list[tuple[str, Any, Any]]:
         (slot, value, values[slot])
         for slot, value in (*slots("input", ours.args), *slots("input", ours.kwargs))
         if slot in values
-        and not any(isinstance(each, (TensorSpec, DeviceName, Lost)) for each in (value, values[slot]))
+        and not any(isinstance(each, (TensorSpec, DeviceName, Omitted)) for each in (value, values[slot]))
         and value != values[slot]
         and repr(value) != repr(values[slot])
     ]
 
 
-class Table:
+class CompareTable:
     """Formats lines directly: a large dump has millions of cells, and most are numbers."""
 
     def __init__(self, mode: str, target: Dump, golden: Dump, sources: dict[str, str]) -> None:
         self._mode, self._dumps, self._sources = mode, (target, golden), sources
 
-    def lines(self, found: Comparison) -> Iterator[str]:
+    def lines(self, found: RecordPair) -> Iterator[str]:
         names = self._dumps[0].label + found.record.name, self._dumps[1].label + found.golden.name
         source = self._sources.get(found.record.call.name, "N/A")
         for is_output, leaves in enumerate((found.inputs, found.outputs)):
@@ -66,16 +66,16 @@ class Table:
                 source = "N/A"
         for slot, ours, theirs in differing_arguments(found):
             message = f"the argument differs: {ours!r:.100} against {theirs!r:.100}"
-            yield self._line(names, Leaf(slot, None, None, slot), "warning", message, "N/A")
+            yield self._line(names, TensorPair(slot, None, None, slot), "warning", message, "N/A")
 
     def unmatched(self, record: Record, is_target: bool) -> Iterator[str]:
         name = self._dumps[not is_target].label + record.name
         message = f"only the {'target' if is_target else 'golden'} dump has this record"
         for slot, spec in (*tensor_slots(record, False), *tensor_slots(record, True)):
-            leaf = Leaf(slot, spec, None) if is_target else Leaf("", None, spec, slot)
+            leaf = TensorPair(slot, spec, None) if is_target else TensorPair("", None, spec, slot)
             yield self._line((name, name), leaf, "N/A", message, "N/A")
 
-    def _line(self, names: tuple[str, str], leaf: Leaf, result: str, message: str, source: str) -> str:
+    def _line(self, names: tuple[str, str], leaf: TensorPair, result: str, message: str, source: str) -> str:
         ours, theirs = leaf.target, leaf.golden
         left, right = _describe(ours, self._dumps[0].framework), _describe(theirs, self._dumps[1].framework)
         consistent = "N/A" in (left[2], right[2]) or left[2] == right[2]
@@ -90,7 +90,7 @@ class Table:
             parts.append(cell(str([(spec and spec.data_name) or "-1" for spec in (ours, theirs)])))
         return ",".join(parts)
 
-    def _values(self, leaf: Leaf) -> str:
+    def _values(self, leaf: TensorPair) -> str:
         ours, theirs = leaf.target, leaf.golden
         if self._mode == "md5":
             return ",".join(cell((spec and spec.checksum) or "N/A") for spec in (ours, theirs))
@@ -111,7 +111,7 @@ class Table:
         return f"{metrics},{text},{_numbers(right)}"
 
 
-def _verdict(found: Comparison, leaf: Leaf, is_output: bool) -> tuple[str, str]:
+def _verdict(found: RecordPair, leaf: TensorPair, is_output: bool) -> tuple[str, str]:
     if leaf.target is None or leaf.golden is None:
         return "N/A", "the other dump has no such tensor"
     if leaf.distance is None:

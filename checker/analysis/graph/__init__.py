@@ -11,7 +11,7 @@ from checker.analysis.graph.dot import legend, to_dot, to_svg
 from checker.analysis.graph.folding import fold
 from checker.analysis.graph.from_dump import graph_of_dump
 from checker.analysis.graph.model import Graph, worst
-from checker.analysis.overflow import Trace
+from checker.analysis.overflow import SearchedDump
 from checker.dump.model import Dump
 from checker.dump.reader import collector_paused
 from checker.dump.sources import open_dumps
@@ -91,8 +91,8 @@ def _graph_of_dumps(dumps: list[Dump], results: str | Path | None) -> Graph:
         found = ({c.name: statuses[p + c.name] for c in dump.calls if p + c.name in statuses} for p in prefixes)
         return next(filter(None, found), {}) if statuses else {}
 
-    traces = [Trace(dump) for dump in dumps]
-    chosen = min((trace for trace in traces if trace.events), key=Trace.place, default=None)
+    traces = [SearchedDump(dump) for dump in dumps]
+    chosen = min((trace for trace in traces if trace.events), key=SearchedDump.place, default=None)
     chosen = chosen or next((trace for trace in traces if "error" in verdicts(trace.dump).values()), traces[0])
     if results and not verdicts(chosen.dump):
         raise InputError(f"{results} has no verdict for any call of this dump; give the results of a run on it")

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import graphviz
 
-from checker.analysis.dataflow import Evidence
+from checker.analysis.dataflow import Provenance
 from checker.analysis.findings import describe_values
 from checker.analysis.graph.model import Edge, Graph, Node
 from checker.dump.model import TensorSpec
@@ -21,7 +21,12 @@ _FILLS = {
     "error": ("#ffb3b8", "pink: error"),
     "overflow": ("#ff6b6b", "red: overflow starts here"),
 }
-_STYLES = {Evidence.RECORDED: "solid", Evidence.STATISTICS: "dashed", Evidence.VIEW: "dashed", Evidence.PART: "dotted"}
+_STYLES = {
+    Provenance.RECORDED: "solid",
+    Provenance.STATISTICS: "dashed",
+    Provenance.VIEW: "dashed",
+    Provenance.PART: "dotted",
+}
 _FONT = "DejaVu Sans"
 _MAX_DEPTH = 6
 _SECONDS = 120
@@ -29,7 +34,7 @@ _SECONDS = 120
 
 def legend(graph: Graph) -> list[str]:
     statuses = {node.status for node in graph.functions}
-    styles = {_STYLES[edge.evidence] for edge in graph.edges}
+    styles = {_STYLES[edge.provenance] for edge in graph.edges}
     lines = [
         "Arrows follow the gradient.",
         "A dashed edge is not recorded in the dump: it is inferred from the tensors' statistics."
@@ -53,7 +58,7 @@ def to_dot(graph: Graph) -> str:
     _add_module(dot, [(node.module.split(".", _MAX_DEPTH) if node.module else [], node) for node in ids], [], ids)
     for edge in graph.edges:
         look = {"color": "#b4bac6"} if edge.value and edge.value.requires_grad is False else {}
-        dot.edge(ids[edge.consumer], ids[edge.producer], _edge_label(edge), style=_STYLES[edge.evidence], **look)
+        dot.edge(ids[edge.consumer], ids[edge.producer], _edge_label(edge), style=_STYLES[edge.provenance], **look)
     return dot.source
 
 
@@ -94,7 +99,7 @@ def _edge_label(edge: Edge) -> str:
         return _text(edge.name)
     needs = {True: "needs gradient", False: "no gradient", None: ""}[value.requires_grad]
     form = ", ".join(filter(None, (f"{value.dtype}{list(value.shape)}", value.device, needs)))
-    how = edge.evidence.value if edge.evidence in (Evidence.VIEW, Evidence.PART) else ""
+    how = edge.provenance.value if edge.provenance in (Provenance.VIEW, Provenance.PART) else ""
     lines = (edge.name, form, _statistics("value", value), _statistics("grad", edge.gradient), how)
     return _text(*(f" {line}" for line in lines if line))
 

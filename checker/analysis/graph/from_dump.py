@@ -3,9 +3,9 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
-from checker.analysis.dataflow import Evidence, Link, fingerprint, trace
+from checker.analysis.dataflow import Link, Provenance, fingerprint, trace
 from checker.analysis.graph.model import FINDINGS, Edge, Graph, Node, worst
-from checker.analysis.overflow import Trace
+from checker.analysis.overflow import SearchedDump
 from checker.analysis.timeline import ancestors, arguments_of, tensors_of
 from checker.dump.dtypes import is_floating
 from checker.dump.model import Call, Dump, TensorSpec
@@ -14,7 +14,7 @@ from checker.dump.sites import read_parents
 from checker.errors import InputError
 
 
-def graph_of_dump(search: Trace, verdicts: Mapping[str, str]) -> Graph:
+def graph_of_dump(search: SearchedDump, verdicts: Mapping[str, str]) -> Graph:
     dump, parents = search.dump, read_parents(search.dump)
     containers = set(parents.values())
     calls = dump.calls or [m for m in dump.modules if m.name not in containers and ".parameters_grad" not in m.name]
@@ -51,10 +51,10 @@ def graph_of_dump(search: Trace, verdicts: Mapping[str, str]) -> Graph:
                 source = link.source
                 arriving = [each for each in tensors_of(source.call.grad_outputs) if each.shape == source.spec.shape]
                 gradient = arriving[min(source.slot, len(arriving) - 1)] if arriving else None
-                name, evidence = f"{source.call.name} output {source.slot}", link.evidence
+                name, provenance = f"{source.call.name} output {source.slot}", link.provenance
             else:
                 name, gradient = parameters.find(call, spec) or ("", None)
-                gradient, evidence = _gradient_of(call, slot) or gradient, Evidence.RECORDED
+                gradient, provenance = _gradient_of(call, slot) or gradient, Provenance.RECORDED
                 producer = Node(
                     name or (link.source.call.name if link else "leaf or unrecorded"), module=consumer.module
                 )
@@ -63,7 +63,7 @@ def graph_of_dump(search: Trace, verdicts: Mapping[str, str]) -> Graph:
                 name = name or f"input {slot}"
             if spec.requires_grad is None and drawn and (gradient or link or not is_floating(spec.dtype)):
                 spec = replace(spec, requires_grad=gradient is not None)
-            graph.edges.append(Edge(consumer, producer, name, spec, gradient, evidence))
+            graph.edges.append(Edge(consumer, producer, name, spec, gradient, provenance))
     if not any(edge.value and edge.value.device for edge in graph.edges):
         graph.notes.append("The dump does not record devices.")
     return graph

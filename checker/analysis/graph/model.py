@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from checker.analysis.dataflow import Evidence
+from checker.analysis.dataflow import Provenance
 from checker.dump.model import TensorSpec
 
 # In rising order of what the user needs to see. `affected` holds what an overflow elsewhere made.
@@ -29,7 +29,7 @@ class Edge:
     name: str
     value: TensorSpec | None
     gradient: TensorSpec | None = None
-    evidence: Evidence = Evidence.RECORDED
+    provenance: Provenance = Provenance.RECORDED
 
 
 @dataclass

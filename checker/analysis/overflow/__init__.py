@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from checker.analysis.dataflow import makers_of_gradient
-from checker.analysis.findings import MOST_FINDINGS, Finding, Outcome, Plot, add_sites, describe_tensors
-from checker.analysis.overflow.search import FLAG, NAN, Event, Search, in_words, kind_of, symptoms_of
+from checker.analysis.findings import MOST_FINDINGS, Conclusion, Culprit, Plot, add_sites, describe_tensors
+from checker.analysis.overflow.search import FLAG, NAN, Event, OverflowSearch, in_words, kind_of, symptoms_of
 from checker.analysis.timeline import (
     Record,
     arguments_of,
@@ -38,14 +38,14 @@ def find_overflow(
     replay: bool = False,
     device: str = "auto",
     pool: "WorkerPool | None" = None,
-) -> Outcome:
+) -> Conclusion:
     """Writes summary.json, report.html and a CSV of the affected records in `out`."""
     Options(device=device)
     with open_dumps(dump) as dumps:
         with collector_paused():
-            traces = [Trace(each) for each in dumps]
+            traces = [SearchedDump(each) for each in dumps]
         notes = _notes(traces)
-        hit = sorted((trace for trace in traces if trace.events), key=Trace.place)
+        hit = sorted((trace for trace in traces if trace.events), key=SearchedDump.place)
         origins = _origins(hit)
         for trace in hit:
             add_sites(trace.dump, [finding for owner, _, finding in origins if owner is trace])
@@ -58,7 +58,7 @@ def find_overflow(
     records = sum(len(trace.records) for trace in traces)
     verdict = f"First overflow: {findings[0].name}" if findings else f"No overflow in {count(records, 'record')}"
     counts = {"dumps": len(traces), "records": records, "affected": sum(len(trace.events) for trace in hit)}
-    outcome = Outcome("overflow", verdict, findings, notes, counts)
+    outcome = Conclusion("overflow", verdict, findings, notes, counts)
     with results_folder(out, "overflow") as (folder, timestamp):
         table = folder / f"overflow_result_{timestamp}.csv"
         write_csv(table, _COLUMNS, (row for trace in hit for row in trace.rows()))
@@ -66,13 +66,13 @@ def find_overflow(
     return outcome
 
 
-class Trace:
+class SearchedDump:
     """One dump's search, and the findings that come of it."""
 
     def __init__(self, dump: Dump) -> None:
         self.dump = dump
         self.records = timeline(dump)
-        search = Search()
+        search = OverflowSearch()
         for record in self.records:
             search.add(record)
         self.events, self.masks = search.events, search.masks
@@ -86,7 +86,7 @@ class Trace:
         local = first.role == "origin" and not is_communication(self.records[first.index].call.api)
         return place_among_ranks(self.dump, self.records, first.index, local)
 
-    def explain(self, event: Event) -> tuple[Record | None, Finding]:
+    def explain(self, event: Event) -> tuple[Record | None, Culprit]:
         """The finding, and the record to replay where one call is to blame."""
         record, what = self.records[event.index], in_words(event.bits)
         blamed: Record | None = record
@@ -110,7 +110,7 @@ class Trace:
                 message += "; a row that is masked throughout does this" * bool(event.bits & NAN)
             message += "."
         shown = blamed or record
-        finding = Finding.at(self.dump, shown, kind_of(event.bits), message)
+        finding = Culprit.at(self.dump, shown, kind_of(event.bits), message)
         if shown.backward and shown.call.forward_position is not None:
             finding.facts["forward"] = describe_tensors(arguments_of(shown.call))
         finding.facts["inputs"] = describe_tensors(shown.inputs)
@@ -167,14 +167,14 @@ class Trace:
         return Plot(self.dump.label, self.records, (magnitude(*each) for each in enumerate(self.records)), marked)
 
 
-def _origins(hit: list[Trace]) -> list[tuple[Trace, Record | None, Finding]]:
+def _origins(hit: list[SearchedDump]) -> list[tuple[SearchedDump, Record | None, Culprit]]:
     """Each dump's first event, then the later calls that also overflowed from sound inputs."""
     events = [(trace, trace.events[0]) for trace in hit]
     events += [(trace, event) for trace in hit for event in trace.events[1:] if event.role == "origin"]
     return [(trace, *trace.explain(event)) for trace, event in events[:MOST_FINDINGS]]
 
 
-def _notes(traces: list[Trace]) -> list[str]:
+def _notes(traces: list[SearchedDump]) -> list[str]:
     """Says what could not be seen, and refuses a dump in which nothing could."""
     notes = []
     for trace in traces:

@@ -79,7 +79,7 @@ class Event:
     bits: int
 
 
-class Search:
+class OverflowSearch:
     """Takes one step's records in order."""
 
     def __init__(self) -> None:

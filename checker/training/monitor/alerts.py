@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from checker.training.monitor.config import Config
-from checker.training.monitor.measurements import Key, Rows, Values
+from checker.training.monitor.measurements import Figures, Key, StepRows
 
 DEFAULT_SPIKE = 9.0  # above the mean by this many times the mean
 DEFAULT_WARM_UP = 5
@@ -41,7 +41,7 @@ class Watch:
         self._raised: set[tuple[str, str, str]] = set()  # a lasting fault is reported once
         self._overflows = 0
 
-    def scan(self, step: int, rows: Rows, config: Config, is_loss_scaled: bool) -> list[Alert]:
+    def scan(self, step: int, rows: StepRows, config: Config, is_loss_scaled: bool) -> list[Alert]:
         thresholds = {rule.rule_name: rule.args.threshold for rule in config.alert.rules}
         faults = [(key, "nan", text) for key, row in rows if (text := _not_finite(key, row, thresholds))]
         self._overflows = self._overflows + 1 if faults else 0
@@ -76,7 +76,7 @@ class Watch:
         return f"the norm is {norm:.4g}, {norm / mean:.3g} times its mean of {mean:.4g}"
 
 
-def _not_finite(key: Key, row: Values, thresholds: dict[Any, float | None]) -> str:
+def _not_finite(key: Key, row: Figures, thresholds: dict[Any, float | None]) -> str:
     low, high = (row["min"], row["max"]) if "min" in row else (sum(row.values()),) * 2
     if math.isnan(high):
         return "NaN"

@@ -15,7 +15,7 @@ import torch
 from checker.training.frameworks.base import Framework
 from checker.training.frameworks.pytorch import has_values, local
 from checker.training.monitor.config import Config
-from checker.training.monitor.measurements import Key, Measurements, Reader, Rows, Values
+from checker.training.monitor.measurements import Figures, Key, Measurements, Reader, StepRows
 
 STACK_ELEMENTS = 1 << 26  # bounds the extra device memory
 _COPIED_ELEMENTS = 1 << 23  # a larger tensor is worth its own kernels
@@ -85,7 +85,7 @@ class Batches(Measurements):
         if not joined.is_cpu:
             self._arrival = torch.get_device_module(device).current_stream(device).record_event()
 
-    def _fetch(self) -> Rows:
+    def _fetch(self) -> StepRows:
         if self._arrival is not None:
             self._arrival.synchronize()
         rows, numbers = super()._fetch(), iter(self._host.tolist() if self._blocks else ())
@@ -132,7 +132,7 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_dense() if tensor.is_sparse else tensor
 
 
-def _read(row: Sequence[float]) -> Values:
+def _read(row: Sequence[float]) -> Figures:
     low, high, total, norm, nans, zeros, length = row
     if not length:
         return {}

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from checker.training.monitor.measurements import Values
+from checker.training.monitor.measurements import Figures
 
 MAX_SCORES = 1 << 24  # of one attention call; beyond it, evenly spaced queries stand for all
 LANCZOS_STEPS = 32
@@ -35,7 +35,7 @@ def attention(
     return xp.cat([value.reshape(1) for value in (entropy, xp.sum(xp.amax(shares, -1)), xp.sum(attends.float()))])
 
 
-def read_attention(vector: Sequence[float]) -> Values:
+def read_attention(vector: Sequence[float]) -> Figures:
     entropy, largest, queries = vector
     return {"entropy": entropy / queries, "softmax_max": largest / queries} if queries else {}
 
@@ -60,7 +60,7 @@ def spectrum(xp: Any, arange: Arange, weight: Any) -> Any:
     return xp.cat([value.reshape(1) for value in values])
 
 
-def read_spectrum(vector: Sequence[float]) -> Values:
+def read_spectrum(vector: Sequence[float]) -> Figures:
     if not all(map(math.isfinite, vector)):
         return {"sr": math.nan, "kernel_norm": math.nan}
     share = float(np.linalg.eigvalsh(np.diag(vector[1::2]) + np.diag(vector[2:-1:2], -1))[-1])

@@ -18,7 +18,7 @@ from checker.training.monitor.measurements import Key, Measurements
 _WRAPPERS = re.compile(r"\.?\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\b")
 
 
-class Job(ABC):
+class TrainingJob(ABC):
     """While attached, its hooks fill `measured` for the current step."""
 
     xp: Any  # the framework's functions under torch's names

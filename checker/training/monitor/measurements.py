@@ -8,8 +8,8 @@ from checker.training.frameworks.base import Framework
 from checker.training.monitor.config import Config
 from checker.training.statistics import OnDevice, Statistics
 
-Values = dict[str, float]
-Reader = Callable[[Sequence[float]], Values]
+Figures = dict[str, float]
+Reader = Callable[[Sequence[float]], Figures]
 
 
 class Key(NamedTuple):
@@ -19,7 +19,7 @@ class Key(NamedTuple):
     micro_step: int | None
 
 
-Rows = list[tuple[Key, Values]]
+StepRows = list[tuple[Key, Figures]]
 
 
 class _Vector(OnDevice):
@@ -33,7 +33,7 @@ class Measurements:
     def __init__(self, framework: Framework, config: Config) -> None:
         self.framework, self.config = framework, config
         self._orders = itertools.count()
-        self._pending: list[tuple[Key, Any, Callable[[Any], Values]]] = []
+        self._pending: list[tuple[Key, Any, Callable[[Any], Figures]]] = []
         self.dropped: set[Key] = set()  # those that a later micro-batch has made obsolete
         self.is_asynchronous = False
 
@@ -56,15 +56,15 @@ class Measurements:
     def start_transfer(self) -> None:
         """After this nothing is added."""
 
-    def rows(self) -> Rows:
+    def rows(self) -> StepRows:
         return sorted(row for row in self._fetch() if row[1] and row[0] not in self.dropped)
 
-    def _fetch(self) -> Rows:
+    def _fetch(self) -> StepRows:
         fetched = self.framework.fetch([pending for _, pending, _ in self._pending])
         return [(key, read(found)) for (key, _, read), found in zip(self._pending, fetched, strict=True)]
 
 
-def _values(found: Statistics) -> Values:
+def _values(found: Statistics) -> Figures:
     if found.min is None or found.max is None or found.mean is None or found.norm is None:
         return {}
     zeros = (found.zeros or 0) / found.count

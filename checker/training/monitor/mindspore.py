@@ -12,7 +12,7 @@ import numpy as np
 from checker.errors import OptionError
 from checker.training.frameworks.base import Framework
 from checker.training.hooks import Hook
-from checker.training.monitor.job import Job
+from checker.training.monitor.job import TrainingJob
 from checker.training.monitor.measurements import Key
 
 _pynative_executor = sys.modules[ms.jit.__module__]._pynative_executor  # it moved in MindSpore 2.9
@@ -23,7 +23,7 @@ def _unchanged(gradient: Any) -> Any:
     return gradient
 
 
-class MindSporeJob(Job):
+class MindSporeJob(TrainingJob):
     xp = ms.mint
 
     def __init__(self, framework: Framework, chunks: Sequence[Any], optimizer: Any) -> None:

@@ -12,7 +12,7 @@ from checker.errors import OptionError, OutputError
 from checker.training.frameworks import framework_of
 from checker.training.monitor.alerts import Alert, Watch
 from checker.training.monitor.config import Config, parse, read_keys
-from checker.training.monitor.job import Job
+from checker.training.monitor.job import TrainingJob
 from checker.training.monitor.measurements import Measurements
 from checker.training.monitor.output import Output
 from checker.training.ranks import rank_and_size
@@ -190,7 +190,7 @@ class Monitor:
             _log.warning("apicheck monitor: cannot write step %d: %s", step, error)
 
 
-def _job_of(chunks: Sequence[Any], optimizer: Any, micro_batches: int) -> Job:
+def _job_of(chunks: Sequence[Any], optimizer: Any, micro_batches: int) -> TrainingJob:
     framework = framework_of(chunks)
     if framework.name == "pytorch":
         from checker.training.monitor.pytorch import PyTorchJob

@@ -16,7 +16,7 @@ from checker.reports.folder import lock, write_json
 from checker.reports.tables import cell, cells, write_csv
 from checker.training.monitor.alerts import Alert
 from checker.training.monitor.config import Config
-from checker.training.monitor.measurements import Rows
+from checker.training.monitor.measurements import StepRows
 from checker.training.ranks import taking_turns
 
 _STATISTICS = ("min", "max", "mean", "norm", "zeros", "nans")
@@ -68,7 +68,7 @@ class Output:
             self._events = EventFileWriter(str(self.folder))
             self._held.callback(self._events.close)
 
-    def write(self, step: int, rows: Rows, config: Config) -> None:
+    def write(self, step: int, rows: StepRows, config: Config) -> None:
         shown = {*config.ops, *itertools.chain(*_COLUMNS.values())}
         if "csv" in config.format:
             lines, number = defaultdict(list), f".{config.ndigits}g"

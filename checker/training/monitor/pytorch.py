@@ -14,14 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 from checker.errors import OptionError
 from checker.training.frameworks.base import Framework
 from checker.training.monitor.batches import Batches
-from checker.training.monitor.job import Job
+from checker.training.monitor.job import TrainingJob
 from checker.training.monitor.measurements import Key
-from checker.training.monitor.sharding import Leaf, find_weights
+from checker.training.monitor.sharding import GradientLeaf, find_weights
 from checker.training.patches import Patches
 from checker.training.wrapping import wrap
 
 
-class PyTorchJob(Job):
+class PyTorchJob(TrainingJob):
     xp = torch
     measurements_type = Batches
     measured: Batches
@@ -93,23 +93,23 @@ class PyTorchJob(Job):
             if not self.chosen.isdisjoint(leaf.parts):
                 leaf.when_made(self.hooks, partial(self._watch_leaf, leaf))
 
-    def _watch_leaf(self, leaf: Leaf, tensor: torch.Tensor) -> None:
+    def _watch_leaf(self, leaf: GradientLeaf, tensor: torch.Tensor) -> None:
         if self.config.monitor_mbs_grad:
             handle: Any = self.framework.on_gradient(tensor, partial(self._on_micro_gradient, leaf))
         else:
             handle = tensor.register_post_accumulate_grad_hook(partial(self._on_accumulated, leaf))
         self.hooks.callback(handle.remove)
 
-    def _parts(self, leaf: Leaf, gradient: torch.Tensor) -> Iterator[tuple[Key, torch.Tensor]]:
+    def _parts(self, leaf: GradientLeaf, gradient: torch.Tensor) -> Iterator[tuple[Key, torch.Tensor]]:
         for name, part in leaf.parts.items():
             if name in self.chosen:
                 yield self.next_key("grad_unreduced", name), gradient if part is None else gradient[part]
 
-    def _on_micro_gradient(self, leaf: Leaf, gradient: torch.Tensor) -> None:
+    def _on_micro_gradient(self, leaf: GradientLeaf, gradient: torch.Tensor) -> None:
         for key, part in self._parts(leaf, gradient):
             self.measured.add(key, part)
 
-    def _on_accumulated(self, leaf: Leaf, tensor: torch.Tensor) -> None:
+    def _on_accumulated(self, leaf: GradientLeaf, tensor: torch.Tensor) -> None:
         """DDP and FSDP start their reduction right after this hook, and may reduce in place."""
         if tensor.grad is None:
             return

@@ -20,7 +20,7 @@ class Weight(NamedTuple):
 
 
 @dataclass
-class Leaf:
+class GradientLeaf:
     """A tensor that autograd adds gradients to, and the parameters in it."""
 
     tensor: Any
@@ -35,7 +35,7 @@ class Leaf:
 
 
 @dataclass
-class _GatheredLeaf(Leaf):
+class _GatheredLeaf(GradientLeaf):
     """`tensor` is FSDP2's record of a parameter. It makes the gathered tensor in the first forward pass."""
 
     module: torch.nn.Module
@@ -58,9 +58,9 @@ class _GatheredLeaf(Leaf):
 
 def find_weights(
     chunks: Sequence[torch.nn.Module], name_of: Callable[[int, str], str], paths: dict[int, str]
-) -> tuple[list[Weight], list[Leaf]]:
+) -> tuple[list[Weight], list[GradientLeaf]]:
     weights: list[Weight] = []
-    leaves: list[Leaf] = []
+    leaves: list[GradientLeaf] = []
     for index, chunk in enumerate(chunks):
         names = {id(parameter): name_of(index, path) for path, parameter in chunk.named_parameters()}
         gathered: set[int] = set()
@@ -80,7 +80,7 @@ def find_weights(
             if parameter.requires_grad and (name := names.get(id(parameter))):
                 weights.append(_weight(name, parameter))
                 if id(parameter) not in gathered:
-                    leaves.append(Leaf(parameter, {name: None}, _flag(ddp, "require_backward_grad_sync")))
+                    leaves.append(GradientLeaf(parameter, {name: None}, _flag(ddp, "require_backward_grad_sync")))
     return weights, leaves
 
 
@@ -103,7 +103,7 @@ def _fsdp2_records(module: Any) -> Iterator[tuple[Any, Any]]:
         yield from ((group, record) for group in groups if group for record in group.fsdp_params)
 
 
-def _flat(wrapper: Any, handle: Any, paths: dict[int, str]) -> tuple[list[Weight], Leaf]:
+def _flat(wrapper: Any, handle: Any, paths: dict[int, str]) -> tuple[list[Weight], GradientLeaf]:
     """FSDP joins a module's parameters into one vector, with padding between them, and gives each rank a slice."""
     flat = handle.flat_param
     groups = (handle.process_group,) if handle.uses_sharded_strategy else ()
@@ -121,4 +121,4 @@ def _flat(wrapper: Any, handle: Any, paths: dict[int, str]) -> tuple[list[Weight
         if parameter.requires_grad:
             weights.append(Weight(name, parameter, part, groups, handle.device))
             parts[name] = spans[index]
-    return weights, Leaf(flat, parts, _flag(wrapper, "_sync_gradients"))
+    return weights, GradientLeaf(flat, parts, _flag(wrapper, "_sync_gradients"))

@@ -34,8 +34,8 @@ from checker.reports.files import write_reports
 from checker.reports.folder import results_folder
 from checker.reports.terminal import format_summary
 from checker.repro import write_repros
-from checker.training.recorder.encoding import Record
-from checker.training.recorder.keepers import ChoosyKeeper, save_copies, write_records
+from checker.training.recorder.encoding import EncodedRecord
+from checker.training.recorder.keepers import BufferingKeeper, save_copies, write_records
 from checker.workers.pool import WorkerPool
 
 if TYPE_CHECKING:
@@ -122,12 +122,12 @@ class Checks:
 
 @dataclass(slots=True)
 class _Held:
-    records: list[Record]
+    records: list[EncodedRecord]
     size: int
     tap: Callable[[], "Tap | None"]
 
 
-class CheckingKeeper(ChoosyKeeper):
+class CheckingKeeper(BufferingKeeper):
     def __init__(self, checks: Checks, *args: Any) -> None:
         super().__init__(*args)
         self._checks = checks
@@ -137,7 +137,7 @@ class CheckingKeeper(ChoosyKeeper):
         self._rows: dict[str, Row | None] = {}  # in the order of the calls
         self._let_go: list[str] = []  # calls whose gradients came after their inputs had been dropped
 
-    def add_forward(self, record: Record, tap: "Tap | None") -> None:
+    def add_forward(self, record: EncodedRecord, tap: "Tap | None") -> None:
         self._rows[_call(record)] = None
         held = _Held([record], _size(record), weakref.ref(tap) if tap else lambda: None)
         if tap is None:
@@ -151,7 +151,7 @@ class CheckingKeeper(ChoosyKeeper):
                     break
                 self._release(self._unhold(name))
 
-    def add_backward(self, record: Record, forward: Record) -> None:
+    def add_backward(self, record: EncodedRecord, forward: EncodedRecord) -> None:
         if forward.name not in self._held:
             return self._let_go.append(_call(record))
         held = self._unhold(forward.name)
@@ -195,7 +195,7 @@ class CheckingKeeper(ChoosyKeeper):
                 if row.result.status.is_finding or "output" not in held.records[0].body:
                     self._keep_failure(held.records, row, spool)
 
-    def _keep_failure(self, records: list[Record], row: Row, spool: DumpWriter) -> None:
+    def _keep_failure(self, records: list[EncodedRecord], row: Row, spool: DumpWriter) -> None:
         self._checks.kept[kind := (row.api, row.result.status.value)] += 1
         for entry in (entry for record in records for entry in record.tensors if "data_name" in entry):
             if self._checks.kept[kind] <= KEPT_PER_API:
@@ -207,9 +207,9 @@ class CheckingKeeper(ChoosyKeeper):
         self._flush()
 
 
-def _call(record: Record) -> str:
+def _call(record: EncodedRecord) -> str:
     return record.name.rpartition(".")[0]
 
 
-def _size(record: Record) -> int:
+def _size(record: EncodedRecord) -> int:
     return sum(entry.copy_of_values.nbytes for entry in record.tensors if entry.copy_of_values is not None)

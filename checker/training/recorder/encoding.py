@@ -37,7 +37,7 @@ class TensorEntry(dict):
 
 
 @dataclass(slots=True, eq=False)
-class Record:
+class EncodedRecord:
     name: str
     parent: str | None = None
     stack: Stack | None = None
@@ -73,7 +73,7 @@ class Encoder:
         self._writes += 1
 
     def encode(
-        self, value: Any, record: Record, slot: str, leaves: list[Any], new: bool = False, depth: int = 0
+        self, value: Any, record: EncodedRecord, slot: str, leaves: list[Any], new: bool = False, depth: int = 0
     ) -> Any:
         """Adds the tensors and arrays in the value to `leaves`. With `new`, they are a call's results."""
         kind = type(value)
@@ -92,7 +92,7 @@ class Encoder:
             return {k: self.encode(item, record, f"{slot}.{k}", leaves, new, depth + 1) for k, item in members.items()}
         return _encode_plain(value)
 
-    def tensor(self, tensor: Any, record: Record, slot: str, new: bool | None = None) -> TensorEntry:
+    def tensor(self, tensor: Any, record: EncodedRecord, slot: str, new: bool | None = None) -> TensorEntry:
         """`new` is None for a gradient, which gets no number."""
         if isinstance(tensor, np.ndarray):
             entry = TensorEntry(type="numpy.ndarray", dtype=tensor.dtype.name, shape=tensor.shape)
@@ -106,7 +106,7 @@ class Encoder:
             self._take(entry, tensor, twin)
         return entry
 
-    def _entry(self, tensor: Any, record: Record, new: bool | None) -> tuple[TensorEntry, TensorEntry | None]:
+    def _entry(self, tensor: Any, record: EncodedRecord, new: bool | None) -> tuple[TensorEntry, TensorEntry | None]:
         """Also gives an earlier entry of the same values: one call's output is the next one's input, and a module's."""
         instrument = self._instrument
         known = self._known.get(id(tensor))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from checker.training.recorder.instrument import Edge, Instrument
+from checker.training.recorder.instrument import GradientEdge, Instrument
 
 
 class Flow(NamedTuple):
@@ -38,7 +38,11 @@ class Wiring:
 
 
 def find_wiring(
-    instrument: Instrument, inputs: Sequence[Edge | None], outputs: Sequence[Edge | None], oldest: int, is_module: bool
+    instrument: Instrument,
+    inputs: Sequence[GradientEdge | None],
+    outputs: Sequence[GradientEdge | None],
+    oldest: int,
+    is_module: bool,
 ) -> Wiring:
     """Walks from the outputs' edges back to the inputs'. Nodes numbered up to `oldest` are not the call's."""
     key_of = instrument.node_key
@@ -80,7 +84,9 @@ def find_wiring(
     return Wiring(nodes, closed or is_module)
 
 
-def _by_position(key_of: Callable, inputs: Sequence[Edge | None], edges: Sequence[tuple], position: int) -> list[int]:
+def _by_position(
+    key_of: Callable, inputs: Sequence[GradientEdge | None], edges: Sequence[tuple], position: int
+) -> list[int]:
     """A tensor that is passed twice has one edge. Its uses can be told apart if a lone node lists all in order."""
     leaves = [leaf for leaf, edge in enumerate(inputs) if edge]
     positions = [place for place, (node, _) in enumerate(edges) if node is not None]

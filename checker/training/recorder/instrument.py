@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from checker.training.frameworks.base import Framework
 
 if TYPE_CHECKING:
-    from checker.training.recorder.tracer import Tracer
+    from checker.training.recorder.tracer import StepTracer
 
 # The positional argument that a collective only writes to, by function name.
 RECEIVE_BUFFERS = {
@@ -38,7 +38,7 @@ OPERATORS = tuple(
 ) + tuple(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"))
 
 
-class Edge(NamedTuple):
+class GradientEdge(NamedTuple):
     """Where in the autograd graph a tensor's gradient flows: one input of one node."""
 
     node: Any
@@ -56,7 +56,7 @@ class Instrument(ABC):
         self.framework = framework
 
     @abstractmethod
-    def installed(self, tracer: "Tracer") -> AbstractContextManager:
+    def installed(self, tracer: "StepTracer") -> AbstractContextManager:
         """While it lasts, API calls, module calls and backward passes go through the tracer."""
 
     def unobserved(self) -> AbstractContextManager:
@@ -109,14 +109,14 @@ class Instrument(ABC):
     @abstractmethod
     def edges_after(
         self, inputs: Sequence[Any], before: list[Any], outputs: Sequence[Any]
-    ) -> tuple[list[Edge | None], list[Edge | None], int]:
+    ) -> tuple[list[GradientEdge | None], list[GradientEdge | None], int]:
         """The edges of the inputs and of the outputs, and a sequence number below that of every node of the call."""
 
     @abstractmethod
     def node_key(self, node: Any) -> Hashable:
         """Equal for one node, for as long as a reference to it is held."""
 
-    def shared_cast(self, node: Any) -> Edge | None:
+    def shared_cast(self, node: Any) -> GradientEdge | None:
         """If the node is a cast that several calls may share: the edge that it leads to."""
         return None
 

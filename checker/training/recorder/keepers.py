@@ -10,7 +10,7 @@ import numpy as np
 
 from checker.dump.writer import DumpWriter, file_name
 from checker.errors import OutputError
-from checker.training.recorder.encoding import Record, TensorEntry
+from checker.training.recorder.encoding import EncodedRecord, TensorEntry
 from checker.training.recorder.instrument import Instrument
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Keeper:
         self.wants = selects
         self.saves = tensors
         self._open_dump = open_dump
-        self._records: list[Record] = []
+        self._records: list[EncodedRecord] = []
         self._parents: dict[str, str | None] = {}
         self._seen = False
 
@@ -59,7 +59,7 @@ class Keeper:
             entry["data_name"] = name
         return "data_name" in entry
 
-    def discard(self, record: Record) -> None:
+    def discard(self, record: EncodedRecord) -> None:
         for entry in record.tensors:
             entry.copy_of_values = None
             if name := entry.pop("data_name", None):
@@ -68,14 +68,14 @@ class Keeper:
     def add_parent(self, name: str, parent: str | None) -> None:
         self._parents[name] = parent
 
-    def add_forward(self, record: Record, tap: "Tap | None") -> None:
+    def add_forward(self, record: EncodedRecord, tap: "Tap | None") -> None:
         """With a tap, a backward record may follow."""
         self.keep(record)
 
-    def add_backward(self, record: Record, forward: Record) -> None:
+    def add_backward(self, record: EncodedRecord, forward: EncodedRecord) -> None:
         self.keep(record)
 
-    def keep(self, record: Record) -> None:
+    def keep(self, record: EncodedRecord) -> None:
         self._seen = True
         self._records.append(record)
         if len(self._records) >= FLUSH_RECORDS:
@@ -91,7 +91,7 @@ class Keeper:
         write_records(self.instrument, records, self.writer, parents)
 
 
-class ChoosyKeeper(Keeper):
+class BufferingKeeper(Keeper):
     """Holds copies of a call's tensors until it is known whether the call is kept."""
 
     to_host = True
@@ -105,7 +105,7 @@ class ChoosyKeeper(Keeper):
         return twin.copy_of_values is not None
 
 
-def finish_statistics(instrument: Instrument, records: list[Record]) -> None:
+def finish_statistics(instrument: Instrument, records: list[EncodedRecord]) -> None:
     entries = [entry for record in records for entry in record.tensors if entry.pending is not None]
     with instrument.unobserved():
         found = instrument.framework.fetch([entry.pending for entry in entries])  # type: ignore[misc]
@@ -123,7 +123,7 @@ def _save(instrument: Instrument, entry: TensorEntry, values: Any, writer: DumpW
     entry["data_name"] = name
 
 
-def save_copies(instrument: Instrument, record: Record, writer: DumpWriter) -> None:
+def save_copies(instrument: Instrument, record: EncodedRecord, writer: DumpWriter) -> None:
     with instrument.unobserved():
         for entry in record.tensors:
             if entry.copy_of_values is not None:
@@ -131,7 +131,7 @@ def save_copies(instrument: Instrument, record: Record, writer: DumpWriter) -> N
                 entry.copy_of_values = None
 
 
-def write_records(instrument: Instrument, records: list[Record], writer: DumpWriter, parents: dict) -> None:
+def write_records(instrument: Instrument, records: list[EncodedRecord], writer: DumpWriter, parents: dict) -> None:
     finish_statistics(instrument, records)
     try:
         writer.write(

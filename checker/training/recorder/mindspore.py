@@ -16,8 +16,15 @@ from mindspore.communication import comm_func
 from checker.dump.dtypes import parse_dtype, spell_dtype
 from checker.errors import OptionError
 from checker.training.patches import Patches
-from checker.training.recorder.instrument import NOT_COMPUTING, OPERATORS, RECEIVE_BUFFERS, Edge, Instrument, newest
-from checker.training.recorder.tracer import Tracer
+from checker.training.recorder.instrument import (
+    NOT_COMPUTING,
+    OPERATORS,
+    RECEIVE_BUFFERS,
+    GradientEdge,
+    Instrument,
+    newest,
+)
+from checker.training.recorder.tracer import StepTracer
 
 _executors = sys.modules[ms.jit.__module__]  # it moved in MindSpore 2.9
 _JitExecutor, _pynative_executor = _executors._JitExecutor, _executors._pynative_executor
@@ -56,7 +63,7 @@ class MindSporeInstrument(Instrument):
         return not function.__module__.startswith(_NOT_OPERATORS)
 
     @contextmanager
-    def installed(self, tracer: Tracer) -> Iterator[None]:
+    def installed(self, tracer: StepTracer) -> Iterator[None]:
         if ms.get_context("mode") == ms.GRAPH_MODE:
             raise OptionError("a compiled graph has no calls to record; use mindspore.set_context(mode=PYNATIVE_MODE)")
         patches = Patches()
@@ -80,7 +87,7 @@ class MindSporeInstrument(Instrument):
         finally:
             patches.restore()
 
-    def _patch_functions(self, tracer: Tracer, patches: Patches) -> None:
+    def _patch_functions(self, tracer: StepTracer, patches: Patches) -> None:
         wrappers: dict[int, Callable] = {}
         homes = self._namespaces()
         for prefix, home in homes.items():
@@ -114,7 +121,7 @@ class MindSporeInstrument(Instrument):
             if type(module) is types.ModuleType and not inner:
                 yield module
 
-    def _patch_units(self, tracer: Tracer, patches: Patches) -> None:
+    def _patch_units(self, tracer: StepTracer, patches: Patches) -> None:
         """Primitives, and functions under `jit`."""
         run_jit = _JitExecutor.__call__
 
@@ -180,7 +187,7 @@ class MindSporeInstrument(Instrument):
 
     def edges_after(
         self, inputs: Sequence[Any], before: list[Any], outputs: Sequence[Any]
-    ) -> tuple[list[Edge | None], list[Edge | None], int]:
+    ) -> tuple[list[GradientEdge | None], list[GradientEdge | None], int]:
         return before, [_edge(tensor) for tensor in outputs], newest(edge.node for edge in before if edge)
 
     def node_key(self, node: Any) -> Hashable:
@@ -211,7 +218,7 @@ class MSAdapterInstrument(MindSporeInstrument):
     def _is_operator(self, function: Any) -> bool:
         return "autograd" not in function.__module__
 
-    def _patch_units(self, tracer: Tracer, patches: Patches) -> None:
+    def _patch_units(self, tracer: StepTracer, patches: Patches) -> None:
         """The adapter's dump has PyTorch's names only."""
 
 
@@ -221,6 +228,6 @@ def _spell(dtype: str) -> str:
     return spell_dtype(parse_dtype(dtype) or dtype, "mindspore")
 
 
-def _edge(tensor: Any) -> Edge | None:
+def _edge(tensor: Any) -> GradientEdge | None:
     node = getattr(tensor, "_grad_node", None)
-    return None if node is None else Edge(node, tensor._output_index)
+    return None if node is None else GradientEdge(node, tensor._output_index)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from checker.analysis import timeline
-from checker.analysis.overflow.search import Search
+from checker.analysis.overflow.search import OverflowSearch
 from checker.dump.reader import Records
-from checker.training.recorder.encoding import Record
-from checker.training.recorder.keepers import ChoosyKeeper, finish_statistics, save_copies
+from checker.training.recorder.encoding import EncodedRecord
+from checker.training.recorder.keepers import BufferingKeeper, finish_statistics, save_copies
 
 if TYPE_CHECKING:
     from checker.training.recorder.taps import Tap
@@ -21,24 +21,24 @@ class Quota:
     left: float
 
 
-class OverflowKeeper(ChoosyKeeper):
+class OverflowKeeper(BufferingKeeper):
     to_host = False  # most copies are dropped at once
 
     def __init__(self, quota: Quota, *args: Any) -> None:
         super().__init__(*args)
         self._quota = quota
-        self._search = Search()
+        self._search = OverflowSearch()
         self._kept: set[str] = set()
         selects = self.wants
         self.wants = lambda api: quota.left > 0 and selects(api)
 
-    def add_forward(self, record: Record, tap: "Tap | None") -> None:
+    def add_forward(self, record: EncodedRecord, tap: "Tap | None") -> None:
         self._consider(record, None)
 
-    def add_backward(self, record: Record, forward: Record) -> None:
+    def add_backward(self, record: EncodedRecord, forward: EncodedRecord) -> None:
         self._consider(record, forward)
 
-    def _consider(self, record: Record, forward: Record | None) -> None:
+    def _consider(self, record: EncodedRecord, forward: EncodedRecord | None) -> None:
         self._seen = True
         if self._quota.left > 0 and self._overflows(record, forward):
             self._quota.left -= 1
@@ -52,7 +52,7 @@ class OverflowKeeper(ChoosyKeeper):
         for entry in record.tensors:
             entry.copy_of_values = None
 
-    def _overflows(self, record: Record, forward: Record | None) -> bool:
+    def _overflows(self, record: EncodedRecord, forward: EncodedRecord | None) -> bool:
         finish_statistics(self.instrument, [record])
         read = Records()
         for part in filter(None, (forward, record)):

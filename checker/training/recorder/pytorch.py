@@ -12,9 +12,9 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from checker.training.frameworks.pytorch import has_values, local, memory_of
-from checker.training.recorder.instrument import Edge, Instrument, newest
+from checker.training.recorder.instrument import GradientEdge, Instrument, newest
 from checker.training.recorder.pytorch_calls import intercepting
-from checker.training.recorder.tracer import Tracer
+from checker.training.recorder.tracer import StepTracer
 
 _functorch = torch._C._functorch
 _is_transformed = _functorch.is_functorch_wrapped_tensor
@@ -47,7 +47,7 @@ class _Unobserved:
 class PyTorchInstrument(Instrument):
     suffix = ".pt"
 
-    def installed(self, tracer: Tracer) -> AbstractContextManager:
+    def installed(self, tracer: StepTracer) -> AbstractContextManager:
         return intercepting(tracer)
 
     def unobserved(self) -> AbstractContextManager:
@@ -132,11 +132,11 @@ class PyTorchInstrument(Instrument):
 
     def edges_after(
         self, inputs: Sequence[Any], before: list[Any], outputs: Sequence[Any]
-    ) -> tuple[list[Edge | None], list[Edge | None], int]:
+    ) -> tuple[list[GradientEdge | None], list[GradientEdge | None], int]:
         with torch._C.DisableTorchFunction():
             if not any(getattr(tensor, "requires_grad", False) for tensor in outputs):
                 return [], [], -1
-            entering: list[Edge | None] = []
+            entering: list[GradientEdge | None] = []
             written, bases = set(), set()
             for tensor, known in zip(inputs, before, strict=True):
                 if isinstance(tensor, torch.Tensor):
@@ -148,7 +148,7 @@ class PyTorchInstrument(Instrument):
                 else:  # writing to a view rewires its base
                     entering.append(known[0]._replace(convert=_part(tensor)))
                     written.add(id(tensor))
-            leaving: list[Edge | None] = []
+            leaving: list[GradientEdge | None] = []
             for tensor in outputs:
                 if not getattr(tensor, "requires_grad", False):
                     leaving.append(None)
@@ -159,12 +159,12 @@ class PyTorchInstrument(Instrument):
                 edge = _edge(base) if private or id(tensor) in written else None
                 leaving.append(edge._replace(convert=_part(tensor)) if edge else _edge(tensor))
             nodes = (known[0].node for known in before if known and known[0])
-            return entering, leaving, newest(node for node in nodes if not isinstance(node, _Leaf))
+            return entering, leaving, newest(node for node in nodes if not isinstance(node, _LeafNode))
 
     def node_key(self, node: Any) -> Hashable:
-        return id(node.variable if isinstance(node, (_Leaf, _AccumulateGrad)) else node)
+        return id(node.variable if isinstance(node, (_LeafNode, _AccumulateGrad)) else node)
 
-    def shared_cast(self, node: Any) -> Edge | None:
+    def shared_cast(self, node: Any) -> GradientEdge | None:
         """Autocast casts each weight once."""
         if node.name() != "ToCopyBackward0" or not torch._C._is_any_autocast_enabled():
             return None
@@ -172,13 +172,13 @@ class PyTorchInstrument(Instrument):
         if not isinstance(source, _AccumulateGrad):
             return None
         with torch._C.DisableTorchFunction():
-            return Edge(source, index, partial(torch.Tensor.to, dtype=source.variable.dtype))
+            return GradientEdge(source, index, partial(torch.Tensor.to, dtype=source.variable.dtype))
 
 
 _AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
-class _Leaf:
+class _LeafNode:
     """Stands in for a leaf's node, which exists only while a graph holds it."""
 
     next_functions = ()
@@ -191,10 +191,10 @@ def _base(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def _edge(tensor: torch.Tensor) -> Edge | None:
+def _edge(tensor: torch.Tensor) -> GradientEdge | None:
     if node := tensor.grad_fn:
-        return Edge(node, tensor.output_nr)
-    return Edge(_Leaf(tensor), 0) if tensor.requires_grad else None
+        return GradientEdge(node, tensor.output_nr)
+    return GradientEdge(_LeafNode(tensor), 0) if tensor.requires_grad else None
 
 
 def _covers(view: torch.Tensor, base: torch.Tensor) -> bool:

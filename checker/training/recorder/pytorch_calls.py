@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 
 from checker.training.patches import Patches
 from checker.training.recorder.instrument import NOT_COMPUTING, OPERATORS, RECEIVE_BUFFERS
-from checker.training.recorder.tracer import Tracer
+from checker.training.recorder.tracer import StepTracer
 
 # After one of these, other code can write to the tensor without a trace, as a Triton kernel does.
 _HANDING_OVER = frozenset(
@@ -76,7 +76,7 @@ def _opened(function: Any) -> Callable:
 
 
 class _Mode(overrides.TorchFunctionMode):
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: StepTracer) -> None:
         super().__init__()
         self._tracer = tracer
 
@@ -101,7 +101,7 @@ class _Mode(overrides.TorchFunctionMode):
 class _Collective:
     """Equal to the function that it stands in for, since `P2POp` accepts no other."""
 
-    def __init__(self, tracer: Tracer, name: str) -> None:
+    def __init__(self, tracer: StepTracer, name: str) -> None:
         self._function = getattr(torch.distributed, name)
         self._recorded = tracer.wrap(f"Distributed.{name}", self._function, tracer.call_collective)
         update_wrapper(self, self._function)
@@ -128,7 +128,7 @@ def _with_plain_function(construct: Callable) -> Callable:
 
 
 @contextmanager
-def intercepting(tracer: Tracer) -> Iterator[None]:
+def intercepting(tracer: StepTracer) -> Iterator[None]:
     _public_names()
     mode, patches = _Mode(tracer), Patches()
     call_module, run_backward = torch.nn.Module.__call__, torch.autograd._engine_run_backward

@@ -6,23 +6,23 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from checker.training.frameworks.base import Handle, thread
-from checker.training.recorder.encoding import Record, TensorEntry, with_tensors
+from checker.training.recorder.encoding import EncodedRecord, TensorEntry, with_tensors
 from checker.training.recorder.gradients import Flows, Wiring
 
 if TYPE_CHECKING:
-    from checker.training.recorder.tracer import Tracer
+    from checker.training.recorder.tracer import StepTracer
 
 
 class Tap:
     """Only its hooks hold it, and it holds no node or tensor of the graph, so it never keeps the graph alive."""
 
     def __init__(
-        self, tracer: "Tracer", forward: Record, name: str, parameters_name: str, inputs: int, outputs: int
+        self, tracer: "StepTracer", forward: EncodedRecord, name: str, parameters_name: str, inputs: int, outputs: int
     ) -> None:
         self._tracer = tracer
         self._forward = forward
-        self._record = Record(name, forward.parent and ".backward.".join(forward.parent.rsplit(".forward.", 1)))
-        self._parameters = Record(parameters_name, forward.name)  # named only for a module
+        self._record = EncodedRecord(name, forward.parent and ".backward.".join(forward.parent.rsplit(".forward.", 1)))
+        self._parameters = EncodedRecord(parameters_name, forward.name)  # named only for a module
         self._first_parameter = inputs - len(forward.body.get("parameters", ()))
         self._incoming: list[TensorEntry | None] = [None] * outputs
         self._outgoing: list[TensorEntry | None] | None = None  # None: they cannot be known

@@ -8,7 +8,7 @@ from functools import wraps
 from typing import Any
 
 from checker.training.frameworks.base import Handle, thread
-from checker.training.recorder.encoding import Encoder, Record
+from checker.training.recorder.encoding import EncodedRecord, Encoder
 from checker.training.recorder.gradients import find_wiring
 from checker.training.recorder.instrument import OPERATORS, RECEIVE_BUFFERS, Instrument
 from checker.training.recorder.keepers import Keeper
@@ -24,7 +24,7 @@ class _Modules(threading.local):
         self.open: list[tuple[str, Any]] = []  # the record's name and the module, outermost first
 
 
-class Tracer:
+class StepTracer:
     """Records one step."""
 
     def __init__(self, instrument: Instrument, keeper: Keeper, level: str, modules: Sequence[tuple[Any, str]]) -> None:
@@ -40,7 +40,7 @@ class Tracer:
         self._modules = _Modules()
         self._counts: Counter[str] = Counter()
         self._handles: list[Handle] = []
-        self._awaited: dict[int, tuple[Any, Record, Callable[[], None]]] = {}
+        self._awaited: dict[int, tuple[Any, EncodedRecord, Callable[[], None]]] = {}
         self._passes = 0
         self._owner = threading.current_thread()
 
@@ -196,7 +196,7 @@ class Tracer:
         finally:
             self._modules.open.pop()
 
-    def _run(self, record: Record, function: Callable, args: tuple, kwargs: dict) -> Any:
+    def _run(self, record: EncodedRecord, function: Callable, args: tuple, kwargs: dict) -> Any:
         """The call that raised has a record without an output."""
         try:
             return function(*args, **kwargs)
@@ -211,8 +211,8 @@ class Tracer:
 
     def _begin(
         self, name: str, args: tuple, kwargs: dict, key: str = "", members: Mapping | None = None
-    ) -> tuple[Record, list[Any]]:
-        record = Record(name, self._parent(), call_stack())
+    ) -> tuple[EncodedRecord, list[Any]]:
+        record = EncodedRecord(name, self._parent(), call_stack())
         inputs: list[Any] = []
         encode, body = self.encoder.encode, record.body
         with self.instrument.unobserved():
@@ -222,7 +222,7 @@ class Tracer:
                 body[key] = {k: encode(value, record, f"{key}.{k}", inputs) for k, value in members.items()}
         return record, inputs
 
-    def _end(self, record: Record, result: Any, new: bool) -> list[Any]:
+    def _end(self, record: EncodedRecord, result: Any, new: bool) -> list[Any]:
         outputs: list[Any] = []
         with self.instrument.unobserved():
             record.body["output"] = [
@@ -236,7 +236,13 @@ class Tracer:
         return self.instrument.edges_before(inputs) if self.instrument.records_gradients() else None
 
     def _keep(
-        self, record: Record, backward: str, inputs: list, before: list | None, outputs: list, parameters: str = ""
+        self,
+        record: EncodedRecord,
+        backward: str,
+        inputs: list,
+        before: list | None,
+        outputs: list,
+        parameters: str = "",
     ) -> None:
         """Hands the forward record over, and listens for the call's gradients."""
         instrument, tap = self.instrument, None

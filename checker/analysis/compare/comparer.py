@@ -28,7 +28,7 @@ _COMPOSITE = re.compile(r"entropy|loss|norm|attention|linear|softm|kldiv")
 
 
 @dataclass(slots=True)
-class Leaf:
+class TensorPair:
     """A tensor of a record and its counterpart; either may be missing."""
 
     slot: str
@@ -41,11 +41,11 @@ class Leaf:
 
 
 @dataclass(slots=True)
-class Comparison:
+class RecordPair:
     record: Record
     golden: Record
-    inputs: list[Leaf]
-    outputs: list[Leaf] = field(default_factory=list)
+    inputs: list[TensorPair]
+    outputs: list[TensorPair] = field(default_factory=list)
     input_error: float = 0.0
     output_error: float | None = None  # None: no output could be compared
     # origin: the inputs agree and the outputs do not. arrival: an input differs that no compared call made.
@@ -75,12 +75,16 @@ def tensor_slots(record: Record, outputs: bool) -> list[tuple[str, TensorSpec]]:
     return [(slot, spec) for slot, spec in found if type(spec) is TensorSpec]
 
 
-def _pair(targets: list[tuple[str, TensorSpec]], goldens: list[tuple[str, TensorSpec]], in_order: bool) -> list[Leaf]:
+def _pair(
+    targets: list[tuple[str, TensorSpec]], goldens: list[tuple[str, TensorSpec]], in_order: bool
+) -> list[TensorPair]:
     """By shape, since frameworks order their arguments and gradients differently; `in_order` pairs what is left."""
     if [spec.shape for _, spec in targets] == [spec.shape for _, spec in goldens]:
-        return [Leaf(ours[0], ours[1], theirs[1], theirs[0]) for ours, theirs in zip(targets, goldens, strict=True)]
+        return [
+            TensorPair(ours[0], ours[1], theirs[1], theirs[0]) for ours, theirs in zip(targets, goldens, strict=True)
+        ]
     spare = dict(enumerate(goldens))
-    leaves = [Leaf(slot, spec, None) for slot, spec in targets]
+    leaves = [TensorPair(slot, spec, None) for slot, spec in targets]
     tests = [lambda a, b: a.shape == b.shape, lambda a, b: sorted(a.shape) == sorted(b.shape)]
     for fits in (*tests, lambda a, b: in_order):
         for leaf in leaves:
@@ -91,10 +95,10 @@ def _pair(targets: list[tuple[str, TensorSpec]], goldens: list[tuple[str, Tensor
                     break
         if not spare:
             break
-    return leaves + [Leaf("", None, spec, slot) for slot, spec in spare.values()]
+    return leaves + [TensorPair("", None, spec, slot) for slot, spec in spare.values()]
 
 
-class Judge:
+class Comparer:
     """Takes the pairs of records of two dumps in the target's order."""
 
     def __init__(self, target: Dump, golden: Dump, tolerance: float | None, by_checksum: bool) -> None:
@@ -107,9 +111,9 @@ class Judge:
         # Statistics are a small sample of a tensor's error, so the errors just before stand in for the rest.
         self._recent: deque[float] = deque([0.0], maxlen=16)
 
-    def compare(self, record: Record, golden: Record) -> Comparison:
+    def compare(self, record: Record, golden: Record) -> RecordPair:
         inputs = _pair(tensor_slots(record, False), tensor_slots(golden, False), True)
-        found = Comparison(record, golden, inputs)
+        found = RecordPair(record, golden, inputs)
         found.outputs = _pair(tensor_slots(record, True), tensor_slots(golden, True), not record.backward)
         defined = {id(spec) for spec in record.outputs} if self._comparable(record, golden) else set()
         errors = self._measure([leaf for leaf in found.outputs if id(leaf.target) in defined], record)
@@ -123,7 +127,7 @@ class Judge:
             self._judge(found)
         return found
 
-    def _measure(self, leaves: list[Leaf], record: Record) -> list[float]:
+    def _measure(self, leaves: list[TensorPair], record: Record) -> list[float]:
         for leaf in leaves:
             if leaf.target and leaf.golden and (found := self._distance(leaf.target, leaf.golden, not record.backward)):
                 leaf.distance, leaf.error = found, max(found.error, found.peak)
@@ -145,7 +149,7 @@ class Judge:
         shapes = [[spec.shape for spec in tensor_specs(call.grad_inputs)] for call in doubtful]
         return shapes[1] == shapes[0] if len(doubtful) == 2 else all(map(_holds_true_gradients, doubtful))
 
-    def _judge(self, found: Comparison) -> None:
+    def _judge(self, found: RecordPair) -> None:
         record, recent = found.record, max(self._recent)
         tolerance = self._tolerance_of(found)
         arrived = False
@@ -191,7 +195,7 @@ class Judge:
         self._recent.append(error if error <= min(limit, _AGREE) else 0.0)
         return error > limit
 
-    def _tolerance_of(self, found: Comparison) -> float:
+    def _tolerance_of(self, found: RecordPair) -> float:
         """By the coarsest dtype of the call; a module may hide any dtype that the step has used."""
         if self._by_checksum or self._tolerance is not None:
             return self._tolerance or 0.0
@@ -229,7 +233,7 @@ def _steepness(record: Record, name: str) -> float:
     return 1.0
 
 
-def _significance(found: Comparison, output: TensorSpec, gap: Distance) -> float:
+def _significance(found: RecordPair, output: TensorSpec, gap: Distance) -> float:
     """A sum whose terms cancel, such as the gradient of a bias before a norm, is judged on the scale of its terms."""
     record, name = found.record, operation(found.record.call.api)
     is_vector = sum(size > 1 for size in output.shape) <= 1
