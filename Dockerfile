@@ -8,13 +8,13 @@ RUN python3 -m pip wheel --no-cache-dir --no-deps --wheel-dir /install /source \
     && cp /source/constraints.txt /source/docker/install.sh /install
 
 FROM ${BASE}
-# Graphviz draws the graph jobs, and MindSpore needs OpenMP. CANN's images are Ubuntu or openEuler.
+# MindSpore needs OpenMP. CANN's images are Ubuntu or openEuler.
 # The versions of system packages follow the base image.
 # hadolint ignore=DL3008,DL3032,DL3033
 RUN if command -v apt-get; then \
-        apt-get update && apt-get install -y --no-install-recommends graphviz libgomp1 && rm -rf /var/lib/apt/lists/*; \
+        apt-get update && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*; \
     else \
-        yum install -y graphviz libgomp shadow-utils && yum clean all; \
+        yum install -y libgomp shadow-utils && yum clean all; \
     fi
 
 # PyPI's torch brings gigabytes of CUDA. An empty TORCH_INDEX takes it all the same, as an NVIDIA host needs.

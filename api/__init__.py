@@ -1,1 +1,1 @@
-"""The HTTP service: routes, job store and pages."""
+"""The HTTP service: routes, job store and pages. It is imported as `checker.service`, so its imports are relative."""

@@ -1,6 +1,7 @@
 """The web application: routes, the page, and errors as answers."""
 
 import logging
+from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -10,16 +11,17 @@ from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import ClientDisconnect
 
-from api import metrics
-from api.guards import Guard
-from api.routes import router
-from api.scheduler import Scheduler
-from api.uploads import free_space
 from checker import __version__
 from checker.errors import ApicheckError, LimitError, OutputError
 from checker.options import STANDARDS, TARGETS
 from checker.reports.pages import render
 from checker.reports.text import one_line
+
+from . import metrics
+from .guards import Guard
+from .routes import router
+from .scheduler import Scheduler
+from .uploads import free_space
 
 log = logging.getLogger("apicheck")
 
@@ -38,7 +40,7 @@ def create_app(jobs: Scheduler, token: str | None) -> FastAPI:
     app.state.scheduler = jobs
     app.state.arriving = set()
     app.include_router(router)
-    app.mount("/static", StaticFiles(packages=[("api", "static")]))
+    app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
     app.add_middleware(Guard, token=token)
     app.add_middleware(metrics.RequestTimer)
     for error in (ApicheckError, RequestValidationError, OSError, ClientDisconnect):

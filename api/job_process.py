@@ -12,10 +12,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from api.work import carry_out
 from checker.errors import ApicheckError
 from checker.plan.case import Task
 from checker.records import Environment
+
+from .work import carry_out
 
 _BATCH = 1024  # the most cases of one job that the server holds
 

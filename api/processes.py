@@ -17,11 +17,12 @@ from typing import Any
 
 import psutil
 
-from api.work import Order
 from checker.errors import ApicheckError
 from checker.workers.pool import WorkerPool
 
-_START = "import sys; sys.path[:] = sys.argv[2:]; from api.job_process import main; main()"
+from .work import Order
+
+_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__package__}.job_process import main; main()"
 _MOST_IDLE = 8
 _MOST_IDLE_MEMORY = 200 * 2**20  # Python seldom gives memory back, so a process that grew is not used again
 

@@ -9,12 +9,13 @@ from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Res
 from fastapi.responses import FileResponse
 from fastapi.security import HTTPBearer
 
-from api.guards import same_secret
-from api.models import Job, Problem, Submission
-from api.results import find_file
-from api.scheduler import Scheduler
-from api.uploads import FIELDS, receive_dumps
 from checker.errors import InputError
+
+from .guards import same_secret
+from .models import Job, Problem, Submission
+from .results import find_file
+from .scheduler import Scheduler
+from .uploads import FIELDS, receive_dumps
 
 MAX_WAIT_SECONDS = 600
 # Result pages show text from a dump. They get an origin of their own, which cannot reach the service or anything else.

@@ -10,16 +10,17 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-from api import metrics
-from api.guards import device_within, dump_under
-from api.models import Job, JobResult, JobState, Progress, now
-from api.processes import JobProcesses, ProcessDied
-from api.settings import Settings
-from api.store import Store
-from api.uploads import FIELDS
-from api.work import Order
 from checker.errors import ApicheckError, OutputError
 from checker.reports.text import one_line
+
+from . import metrics
+from .guards import device_within, dump_under
+from .models import Job, JobResult, JobState, Progress, now
+from .processes import JobProcesses, ProcessDied
+from .settings import Settings
+from .store import Store
+from .uploads import FIELDS
+from .work import Order
 
 log = logging.getLogger("apicheck")
 

@@ -11,14 +11,15 @@ from importlib.util import find_spec
 
 import uvicorn
 
-from api.app import create_app
-from api.guards import is_loopback
-from api.processes import JobProcesses
-from api.scheduler import Scheduler
-from api.settings import Settings
-from api.store import Store
 from checker.errors import DeviceError, OptionError
 from checker.workers.pool import WorkerPool
+
+from .app import create_app
+from .guards import is_loopback
+from .processes import JobProcesses
+from .scheduler import Scheduler
+from .settings import Settings
+from .store import Store
 
 log = logging.getLogger("apicheck")
 

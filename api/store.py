@@ -12,9 +12,10 @@ import time
 from datetime import datetime
 from pathlib import Path
 
-from api.models import Job
-from api.results import sync
 from checker.errors import OutputError
+
+from .models import Job
+from .results import sync
 
 SCHEMA_VERSION = 1
 _SCHEMA = f"""

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from api.results import file_names, sync
 from checker.dump.archives import archive_kind, unpack
 from checker.dump.sources import open_dumps
 from checker.errors import ApicheckError, OutputError
 from checker.pipeline import check
 from checker.reports.folder import SUMMARY
 from checker.reports.summary import summarise
+
+from .results import file_names, sync
 
 # A real dump.json shrinks some 15 times and tensors hardly at all; a file of zeros shrinks 1,000 times.
 MAX_RATIO = 300

@@ -1,9 +1,11 @@
 """Waiting for and signalling processes, any of which may end between two looks at it."""
 
+import shutil
 import time
 from contextlib import suppress
 
 import psutil
+import pytest
 
 
 def until(condition, seconds=120):
@@ -31,3 +33,9 @@ def signal_each(processes, number):
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.send_signal(number)
+
+
+def needs(*programs):
+    """Skips a test where the system lacks a program that it runs."""
+    missing = [program for program in programs if not shutil.which(program)]
+    return pytest.mark.skipif(bool(missing), reason=f"not installed: {', '.join(missing)}")

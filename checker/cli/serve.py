@@ -21,8 +21,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    from api.server import serve
-    from api.settings import load_settings
+    from checker.service.server import serve
+    from checker.service.settings import load_settings
 
     serve(load_settings(**{name: getattr(args, name) for name in _SETTINGS}))
     return 0

@@ -16,7 +16,7 @@ from checker.analysis.graph.folding import repeats
 from checker.cli.main import main
 from checker.dump.reader import read_dump
 from checker.dump.sources import open_dumps
-from checker.errors import OptionError, OutputError
+from checker.errors import OptionError
 from tests.analysis.decoders import PREFIX, decoder, faulty, record_step
 from tests.dumps import call, tensor, write_dump
 
@@ -86,11 +86,10 @@ def test_the_command_colours_by_verdict_and_keeps_dump_text_as_text(tmp_path, ca
     assert {odd, f"{odd} output 0", "pink: error", "value -2 to 3"} <= set(words_of(out))
 
 
-def test_without_graphviz_the_dot_file_is_still_written(tmp_path, monkeypatch):
+def test_a_graph_needs_no_program_of_the_system(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(OutputError, match="Graphviz is not installed"):
-        draw_graph(write_dump(tmp_path, call("Mint.abs.0", [tensor([4])], [tensor([4])])), tmp_path / "out")
-    assert "Mint.abs.0" in (tmp_path / "out/graph.dot").read_text()
+    draw_graph(write_dump(tmp_path, call("Mint.abs.0", [tensor([4])], [tensor([4])])), tmp_path / "out")
+    assert "Mint.abs.0" in words_of(tmp_path / "out")
 
 
 def test_unlike_calls_are_folded_too_unless_asked_for(tmp_path):

@@ -19,10 +19,11 @@ import psutil
 import pytest
 
 from tests.dumps import call, tensor, write_dump
-from tests.processes import living, signal_each, until
+from tests.processes import living, needs, signal_each, until
 from tests.service.servers import APICHECK, csv_rows, serving
 
 pytest.importorskip("ray")
+pytestmark = needs("unshare", "ip")
 
 HEAD = "127.0.0.2:6379"  # Ray swaps 127.0.0.1 for the host's outward address
 REFERENCES = """
@@ -137,6 +138,7 @@ def test_the_verdicts_are_the_local_ones_although_a_node_dies(network, dump, tmp
     assert len({(tmp_path / run / "repro/step0_rank0_Mint.neg.0.py").read_text() for run in ("local", "ray")}) == 1
 
 
+@needs("curl")
 def test_the_service_on_the_cluster_and_on_a_public_address(network, dump, tmp_path):
     options = ("--ray", HEAD, "--host", "0.0.0.0", "--dump-root", dump)
     with serving(tmp_path, *options, prefix=network.prefix, **network.environment) as server:

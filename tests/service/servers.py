@@ -73,15 +73,15 @@ class Server(httpx.Client):
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def job_processes(self):
-        return living(self.family(), lambda child: "api.job_process" in " ".join(child.cmdline()))
+        return living(self.family(), lambda child: "service.job_process" in " ".join(child.cmdline()))
 
     def workers(self):
         return living(self.family(), lambda child: child.ppid() != self.process.pid)
 
 
 @contextmanager
-def serving(data, *options, prefix=(), **environment):
-    command = [*prefix, *APICHECK, "serve", "--port", "0", "--data-dir", data, "--workers", "2", *options]
+def serving(data, *options, prefix=(), apicheck=APICHECK, **environment):
+    command = [*prefix, *apicheck, "serve", "--port", "0", "--data-dir", data, "--workers", "2", *options]
     with subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True) as process:
         try:
             printed = ""

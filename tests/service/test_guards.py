@@ -4,10 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from checker.service.guards import device_within, dump_under
 from hypothesis import given
 from hypothesis import strategies as st
 
-from api.guards import device_within, dump_under
 from checker.errors import InputError, OptionError
 from tests.processes import until
 from tests.service.servers import zipped

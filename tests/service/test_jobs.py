@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.dumps import call, tensor, write_dump
-from tests.processes import living, signal_each, until
+from tests.processes import living, needs, signal_each, until
 from tests.service.servers import zipped
 
 SMALL_ROWS = [[f"Mint.neg.{n}", "pass"] for n in range(3)]
@@ -19,6 +19,7 @@ def curl(*arguments):
     return json.loads(subprocess.check_output(["curl", "-sS", "--noproxy", "*", "--fail-with-body", *arguments]))
 
 
+@needs("curl")
 def test_a_dump_can_be_sent_in_every_way(server, small, tmp_path):
     (tmp_path / "dump.zip").write_bytes(zipped({"step0/rank0/dump.json": small.read_bytes()}))
     (tmp_path / "dump.json.gz").write_bytes(gzip.compress(small.read_bytes()))

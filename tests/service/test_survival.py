@@ -8,10 +8,10 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
+from checker.service.store import Store
 
-from api.store import Store
 from checker.errors import OutputError
-from tests.processes import gone, signal_each, until
+from tests.processes import gone, needs, signal_each, until
 from tests.service.servers import APICHECK, negations, serving, without_mindspore, zipped
 
 CALLS = 1500
@@ -66,6 +66,7 @@ def test_a_job_outlives_every_kind_of_death_with_each_row_once(tmp_path):
     assert not (data / "jobs" / job_id).exists()
 
 
+@needs("unshare")
 def test_a_full_disk_fails_one_job_and_harms_no_other(tmp_path):
     data = tmp_path / "data"
     data.mkdir()

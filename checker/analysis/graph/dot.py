@@ -1,7 +1,9 @@
-"""A graph as DOT, and as SVG through Graphviz."""
+"""A graph as DOT, and as SVG through graphviz-pure, a port of `dot` that pip installs as one static program."""
 
+import math
 import subprocess
 from collections import defaultdict
+from importlib.metadata import distribution
 
 import graphviz
 
@@ -27,7 +29,8 @@ _STYLES = {
     Provenance.VIEW: "dashed",
     Provenance.PART: "dotted",
 }
-_FONT = "DejaVu Sans"
+_FONT = "Helvetica"  # the layout knows the widths of its letters without a font file
+_PROGRAM = "graphviz-pure"
 _MAX_DEPTH = 6
 _SECONDS = 120
 
@@ -35,14 +38,14 @@ _SECONDS = 120
 def legend(graph: Graph) -> list[str]:
     statuses = {node.status for node in graph.functions}
     styles = {_STYLES[edge.provenance] for edge in graph.edges}
-    lines = [
-        "Arrows follow the gradient.",
-        "A dashed edge is not recorded in the dump: it is inferred from the tensors' statistics."
-        * ("dashed" in styles),
-        "A dotted edge is a guess across a slice or join that was not dumped." * ("dotted" in styles),
-        "; ".join(words for status, (_, words) in _FILLS.items() if words and status in statuses),
-    ]
-    return [*filter(None, lines), *graph.notes]
+    lines = ["Arrows follow the gradient."]
+    if "dashed" in styles:
+        lines.append("A dashed edge is not recorded in the dump: it is inferred from the tensors' statistics.")
+    if "dotted" in styles:
+        lines.append("A dotted edge is a guess across a slice or join that was not dumped.")
+    if colours := [words for status, (_, words) in _FILLS.items() if words and status in statuses]:
+        lines.append("; ".join(colours))
+    return lines + graph.notes
 
 
 def to_dot(graph: Graph) -> str:
@@ -83,7 +86,8 @@ def _add_module(
 
 
 def _add_node(dot: graphviz.Digraph, node: Node, name: str) -> None:
-    status, fill = [node.status] * (node.status not in ("", "pass", "SKIP")), _FILLS[node.status][0]
+    fill = _FILLS[node.status][0]
+    status = [] if node.status in ("", "pass", "SKIP") else [node.status]
     if node.folded:
         label = _text(node.name, node.function, *status, end="\\n")
         dot.node(name, label, peripheries="2", margin="0.3,0.2", fillcolor=fill if node.status else "#eceff3")
@@ -107,10 +111,10 @@ def _edge_label(edge: Edge) -> str:
 def _statistics(title: str, spec: TensorSpec | None) -> str:
     if spec is None or not (extremes := describe_values(spec, 3)):
         return ""
-    sums = [
-        f", {name} {x:.3g}" for name, x in (("mean", spec.mean), ("norm", spec.norm)) if x is not None and spec.shape
-    ]
-    return f"{title} {extremes}{''.join(sums) * (spec.min == spec.min)}"
+    parts = [f"{title} {extremes}"]
+    if spec.shape and not math.isnan(spec.min or 0):
+        parts += [f"{name} {x:.3g}" for name, x in (("mean", spec.mean), ("norm", spec.norm)) if x is not None]
+    return ", ".join(parts)
 
 
 def _text(*lines: str, end: str = "\\l") -> str:
@@ -119,16 +123,18 @@ def _text(*lines: str, end: str = "\\l") -> str:
 
 
 def to_svg(source: str) -> str:
+    # pip puts it beside its other scripts, which need not be on PATH.
+    program = next(file.locate() for file in distribution(_PROGRAM).files or () if file.name == _PROGRAM)
     try:
         done = subprocess.run(
-            ["dot", "-Tsvg"], input=source.encode(), capture_output=True, timeout=_SECONDS, check=True
+            [program, "-Tsvg"], input=source.encode(), capture_output=True, timeout=_SECONDS, check=True
         )
-    except FileNotFoundError:
-        problem = "Graphviz is not installed (apt install graphviz, or conda install graphviz)"
+    except OSError as error:
+        problem = f"cannot run {program}: {error.strerror}; install {_PROGRAM} again"
     except subprocess.TimeoutExpired:
-        problem = f"Graphviz took over {_SECONDS} s; expand less"
+        problem = f"the layout took over {_SECONDS} s; expand less"
     except subprocess.CalledProcessError as error:
-        problem = f"Graphviz failed: {error.stderr.decode(errors='replace')[:300]}"
+        problem = f"the layout failed: {error.stderr.decode(errors='replace')[:300]}"
     else:
         return done.stdout.decode()
     raise OutputError(f"graph.dot was written, but not graph.svg: {problem}")
