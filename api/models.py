@@ -55,7 +55,8 @@ class Progress(BaseModel):
 
 
 class JobResult(BaseModel):
-    exit_status: int = Field(description="As on the command line: 0 nothing found, 1 found, 2 too few calls judged")
+    exit_status: int = Field(description="As on the command line: 0 nothing found, 1 found, 2 no verdict")
+    verdict: str = Field(default="", description="The same in a sentence, which also names any internal error")
     counts: dict[str, int] = Field({}, description="Calls by status")
     tested: str = Field(default="", description="The device and versions that a check ran on")
     files: list[str] = Field(description="What can be fetched at /jobs/{id}/{name}")

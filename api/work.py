@@ -65,7 +65,7 @@ def _check(dump: Path, results: Path, **arguments: Any) -> dict[str, Any]:
         shutil.rmtree(results)  # a framework was upgraded or the dump changed since the first part ran
         return _check(dump, results, **arguments)
     counts = {status.value: calls for status, calls in summary.counts.items()}
-    return {"exit_status": summary.exit_status, "counts": counts, "tested": summary.device}
+    return {"exit_status": summary.exit_status, "verdict": summary.verdict, "counts": counts, "tested": summary.device}
 
 
 def _analyse(order: Order, dumps: list[Path], results: Path, pool: Any) -> bool:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from checker import check
-from checker.reports.summary import cause_of
+from checker.reports.finding import cause_of
 from tests.conftest import CORPUS
 
 # For each fault, the causes that describe it truly. Any other cause that is named counts as wrong.

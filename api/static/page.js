@@ -84,12 +84,13 @@ function outcome({ state, error, result, progress, kind }) {
   if (error) return [element("span", { className: "error" }, error)];
   if (result) {
     const found = { overflow: "Found an overflow", compare: "The dumps differ" }[kind] ?? "Found a fault";
-    const verdict = [["pass", "Nothing found"], ["error", found], ["warning", "Too few calls judged"]];
+    const verdict = [["pass", "Nothing found"], ["error", found], ["warning", "No verdict"]];
     const [className, text] = verdict[result.exit_status];
     const counts = Object.entries(result.counts).filter(([, calls]) => calls).reverse();
     return [
       kind === "graph" && !result.exit_status ? "" : element("b", { className }, text),
       ...counts.map(([status, calls]) => element("span", { className: `badge ${status}` }, `${calls} ${status}`)),
+      element("small", {}, result.verdict ?? ""),
       element("small", { className: "muted" }, result.tested),
     ];
   }

@@ -6,10 +6,12 @@ from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
+from checker.dump.names import parse_name
 from checker.errors import InputError
 from checker.records import Status
-from checker.reports.folder import SUMMARY, results_folder, write_json
-from checker.reports.pages import write_page
+from checker.reports.baseline import read_baseline, read_summary
+from checker.reports.folder import results_folder
+from checker.reports.pages import write_answer
 from checker.reports.stored import StoredRow, find_results, read_results
 from checker.reports.tables import write_csv
 from checker.reports.text import count
@@ -20,6 +22,7 @@ _ABSENT = StoredRow(None, None, "")
 class ChangeKind(str, Enum):
     BROKE = "broke"
     NEW = "new finding"  # where the first run had no verdict
+    HIDDEN = "finding now skipped"
     LOST = "no longer judged"
     FIXED = "fixed"
     IMPROVED = "improved"
@@ -52,8 +55,8 @@ class Diff:
 
     @property
     def found(self) -> bool:
-        worse = self.of_kind(ChangeKind.BROKE) + self.of_kind(ChangeKind.NEW)
-        return any(self.strict or change.after is Status.ERROR for change in worse)
+        worse = self.of_kind(ChangeKind.BROKE) + self.of_kind(ChangeKind.NEW) + self.of_kind(ChangeKind.HIDDEN)
+        return any(self.strict or Status.ERROR in (change.before, change.after) for change in worse)
 
     @property
     def verdict(self) -> str:
@@ -74,9 +77,23 @@ def _kind(before: Status | None, after: Status | None) -> ChangeKind | None:
     return ChangeKind.IMPROVED if after.is_finding else ChangeKind.FIXED
 
 
+def _only_left_out(summary: Path | None) -> set[str]:
+    """The APIs whose skipped calls were all left out by --include or --exclude."""
+    if summary is None:
+        return set()
+    run = read_baseline(summary)
+    return {api for api in run.left_out if not run.skipped[api, "both"]}
+
+
+def _is_left_out(call: str, row: StoredRow, apis: set[str]) -> bool:
+    name = parse_name(call.rpartition("/")[2].partition("#")[0] + ".forward")
+    return name is not None and name.api in apis and {row.forward, row.backward} <= {Status.SKIP, None}
+
+
 def diff_runs(first: Path, second: Path, strict: bool = False) -> Diff:
     sides = {"A": find_results(first), "B": find_results(second)}
     a, b = (read_results(path) for path, _ in sides.values())
+    left_out = _only_left_out(sides["B"][1])
     changes: dict[ChangeKind, dict[str, list[Change]]] = {kind: {} for kind in ChangeKind}
     pairs: Counter[tuple[Status | None, ...]] = Counter()
     for call in b | a:
@@ -84,13 +101,18 @@ def diff_runs(first: Path, second: Path, strict: bool = False) -> Diff:
         for direction, before, after in zip(("forward", "backward"), old[:2], new[:2], strict=True):
             pairs[before, after] += 1
             if kind := _kind(before, after):
+                if before and before.is_finding and after is Status.SKIP and not _is_left_out(call, new, left_out):
+                    kind = ChangeKind.HIDDEN
                 api = call.rpartition("/")[2].rpartition(".")[0]
                 message = old.message if kind is ChangeKind.FIXED else new.message
                 changes[kind].setdefault(api, []).append(Change(kind, call, direction, before, after, message))
     compared = sum(number for pair, number in pairs.items() if None not in pair and Status.SKIP not in pair)
     if not compared:
         raise InputError(f"{first} and {second} have no judged call in common; compare two runs of the same dump")
-    runs = {side: {"results": str(path), "device": device} for side, (path, device) in sides.items()}
+    runs = {
+        side: {"results": str(path), "device": str(read_summary(summary).get("device", "")) if summary else ""}
+        for side, (path, summary) in sides.items()
+    }
     return Diff(runs, compared, {kind: apis for kind, apis in changes.items() if apis}, strict)
 
 
@@ -98,7 +120,6 @@ def write_diff(diff: Diff, out: Path) -> None:
     with results_folder(out, "diff", ("diff.csv",)) as (folder, timestamp):
         rows = ((k.value, c.call, c.direction, *c.statuses, c.message) for k in ChangeKind for c in diff.of_kind(k))
         write_csv(folder / "diff.csv", ("Change", "API Name", "Direction", "A", "B", "Message"), rows)
-        write_page(folder / "report.html", "diff.html", diff=diff)
-        summary = {"version": 1, "command": "diff", "timestamp": timestamp, "exit_status": int(diff.found)}
         changes = {k.value: {api: len(found) for api, found in diff.changes.get(k, {}).items()} for k in ChangeKind}
-        write_json(folder / SUMMARY, summary | {"runs": diff.runs, "compared": diff.compared, "changes": changes})
+        details = {"runs": diff.runs, "compared": diff.compared, "changes": changes}
+        write_answer(folder, "diff", timestamp, diff.found, diff.verdict, details, "diff.html", diff=diff)

@@ -9,8 +9,8 @@ from checker.reports.baseline import SUMMARY_VERSION
 from checker.reports.folder import SUMMARY, details_csv, result_csv, write_json
 from checker.reports.junit import write_junit
 from checker.reports.msprobe_csv import write_csvs
-from checker.reports.report import write_report
-from checker.reports.summary import Finding, Summary, summarise
+from checker.reports.report import finding_as_json, write_report
+from checker.reports.summary import Summary, summarise
 
 
 def write_reports(run: Run) -> Summary:
@@ -44,6 +44,9 @@ def _as_json(summary: Summary) -> dict[str, Any]:
         "cases": run.cases,
         "selected": summary.selected,
         "judged": summary.judged,
+        "covered": summary.covered,
+        "internal_errors": summary.internal_errors,
+        "no_longer_judged": summary.no_longer_judged,
         "replayed": summary.replayed,
         "coverage": summary.coverage,
         "backward": {"calls": summary.backward_calls, "judged": summary.backward_judged},
@@ -58,7 +61,7 @@ def _as_json(summary: Summary) -> dict[str, Any]:
                 "status": group.status.value,
                 "calls": group.calls,
                 "of_calls": group.total,
-                "cases": [_finding_as_json(finding) for finding in group.findings],
+                "cases": [finding_as_json(finding) for finding in group.findings],
             }
             for group in summary.findings
         ],
@@ -72,21 +75,5 @@ def _as_json(summary: Summary) -> dict[str, Any]:
             }
             for skip in summary.skips
         ],
-    }
-
-
-def _finding_as_json(finding: Finding) -> dict[str, Any]:
-    return {
-        "key": finding.key,
-        "arguments": finding.result.signature,
-        "direction": finding.direction,
-        "status": finding.status.value,
-        "known": finding.known,
-        "message": finding.verdict.message,
-        "cause": finding.cause or None,
-        "budget_share": finding.budget_share,
-        "source": finding.site and asdict(finding.site),
-        "repro": finding.result.repro,
-        "notes": finding.result.notes,
-        "calls": [row.name for row in finding.rows],
+        "notes": [{"api": api, "note": note, "calls": calls} for (api, note), calls in summary.notes.most_common()],
     }

@@ -6,7 +6,7 @@ from typing import TypeVar
 from checker.dump.dtypes import spell_dtype
 from checker.records import Row, Run, Score, Verdict
 from checker.reports.folder import details_csv, result_csv
-from checker.reports.tables import cell, cells, write_lines
+from checker.reports.tables import cells, name_cell, write_lines
 from checker.reports.text import describe_site
 
 RESULT_HEADER = ("API Name", "Forward Test Success", "Backward Test Success", "Message")
@@ -18,9 +18,14 @@ Formatted = TypeVar("Formatted")
 
 
 def write_csvs(run: Run) -> None:
-    results = (f"{cell(row.name)},{rest}" for row, rest in formatted(run, _result_cells))
+    results = (f"{name_cell(row.name)},{rest}" for row, rest in formatted(run, _result_cells))
     write_lines(result_csv(run.folder, run.timestamp), RESULT_HEADER, results)
-    write_lines(details_csv(run.folder, run.timestamp), DETAILS_HEADER, _details_lines(run))
+    details = (
+        f"{name_cell(row.name + suffix)},{rest}"
+        for row, outputs in formatted(run, _details_cells)
+        for suffix, rest in outputs
+    )
+    write_lines(details_csv(run.folder, run.timestamp), DETAILS_HEADER, details)
 
 
 def formatted(run: Run, format_row: Callable[[Row], Formatted]) -> Iterator[tuple[Row, Formatted]]:
@@ -60,16 +65,7 @@ def message(row: Row) -> str:
 
 def _result_cells(row: Row) -> str:
     backward = row.result.backward
-    return cells((row.result.forward.status.value, backward.status.value if backward else None, message(row)))
-
-
-def _details_lines(run: Run) -> Iterator[str]:
-    for row, outputs in formatted(run, _details_cells):
-        name = cell(row.name)
-        quote = '"' if name.endswith('"') else ""
-        name = name.removesuffix(quote)
-        for suffix, rest in outputs:
-            yield f"{name}{suffix}{quote},{rest}"
+    return cells(row.result.forward.status.value, backward.status.value if backward else None, message(row))
 
 
 def _details_cells(row: Row) -> list[tuple[str, str]]:
@@ -82,18 +78,11 @@ def _details_cells(row: Row) -> list[tuple[str, str]]:
 
 def _score_cells(score: Score, row: Row) -> str:
     m = score.metrics
-    failed = score.status.is_finding
+    dtypes = spell_dtype(score.bench_dtype, "mindspore"), spell_dtype(score.tested_dtype, "mindspore")
+    msprobes = (m.cosine, m.max_abs_error, m.max_relative_error) if m else (None, None, None)
+    ours = (m.rms_error, m.max_ulp_error, m.budget_share) if m else (None, None, None)
+    links = (describe_site(row.site), row.result.repro) if score.status.is_finding else (None, None)
+    verdict = score.status.value, score.message
     return cells(
-        (
-            *(
-                spell_dtype(score.bench_dtype, "mindspore"),
-                spell_dtype(score.tested_dtype, "mindspore"),
-                tuple(score.shape),
-            ),
-            *((m.cosine, m.max_abs_error, m.max_relative_error) if m else (None,) * 3),
-            *(score.status.value, score.message),
-            *((m.rms_error, m.max_ulp_error, m.budget_share) if m else (None,) * 3),
-            *(score.cause, score.probe, row.stand_in),
-            *((describe_site(row.site), row.result.repro) if failed else (None, None)),
-        )
+        *dtypes, tuple(score.shape), *msprobes, *verdict, *ours, score.cause, score.probe, row.stand_in, *links
     )

@@ -1,15 +1,17 @@
 """report.html. The totals are HTML; findings and calls are data, of which the page's script shows a part at a time."""
 
 from bisect import bisect_left
+from dataclasses import asdict
 from itertools import islice, zip_longest
 from math import isfinite
 from typing import Any
 
 from checker.records import SHARE_EDGES, ErrorPicture, Row, Score, Status
+from checker.reports.finding import Finding
 from checker.reports.folder import strict
 from checker.reports.msprobe_csv import formatted, message
 from checker.reports.pages import write_page
-from checker.reports.summary import Finding, Summary
+from checker.reports.summary import Summary
 from checker.reports.text import describe_site
 
 MOST_PICTURED = 5000  # findings; beyond that the pictures would make the page slow to open
@@ -48,20 +50,26 @@ def write_report(summary: Summary) -> None:
     write_page(run.folder / "report.html", "run.html", summary=summary, run=run, counts=counts, data=data)
 
 
-def _finding(finding: Finding, pictured: bool) -> dict[str, Any]:
+def finding_as_json(finding: Finding) -> dict[str, Any]:
     return {
+        "key": finding.key,
+        "arguments": finding.result.signature,
         "direction": finding.direction,
         "status": finding.status.value,
         "known": finding.known,
         "message": finding.verdict.message,
-        "cause": finding.cause,
-        "signature": finding.result.signature,
-        "source": describe_site(finding.site),
+        "cause": finding.cause or None,
+        "budget_share": finding.budget_share,
+        "source": finding.site and asdict(finding.site),
         "repro": finding.result.repro,
         "notes": finding.result.notes,
         "calls": [row.name for row in finding.rows],
-        "outputs": [_output(score, pictured) for score in finding.verdict.scores if score.status.is_finding],
     }
+
+
+def _finding(finding: Finding, pictured: bool) -> dict[str, Any]:
+    outputs = [_output(score, pictured) for score in finding.verdict.scores if score.status.is_finding]
+    return finding_as_json(finding) | {"source": describe_site(finding.site), "outputs": outputs}
 
 
 def _output(score: Score, pictured: bool) -> dict[str, Any]:

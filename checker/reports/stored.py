@@ -47,18 +47,19 @@ def read_results(path: Path) -> dict[str, StoredRow]:
     return results
 
 
-def find_results(path: Path) -> tuple[Path, str]:
-    """The result CSV of a folder, a summary.json or a CSV, and what it says was tested."""
+def find_results(path: Path) -> tuple[Path, Path | None]:
+    """The result CSV of a folder, a summary.json or a CSV, and the summary.json of that run if it has one."""
     if path.suffix.lower() == ".json" or (path / SUMMARY).exists():
-        summary = read_summary(path)
         folder = (path if path.is_dir() else path.parent).resolve()
         # Earlier summaries move to earlier/<timestamp>/, and their CSVs stay.
         home = folder.parent.parent if folder.parent.name == "earlier" else folder
-        return result_csv(home, str(summary.get("timestamp"))), str(summary.get("device", ""))
+        return result_csv(home, str(read_summary(path).get("timestamp"))), path
     if not path.is_dir():
-        return path, ""
+        timestamp, marker = path.stem.rpartition("_")[2], latest(path.parent)
+        folder = path.parent if marker and marker["timestamp"] == timestamp else path.parent / "earlier" / timestamp
+        return path, folder / SUMMARY if (folder / SUMMARY).exists() else None
     if latest(path):
         raise InputError(f"the latest run in {path} did not finish; finish it with --resume, or name a result CSV")
     if found := sorted(path.glob(result_csv(Path(), "*").name)):
-        return found[-1], ""
+        return found[-1], None
     raise InputError(f"{path} holds no accuracy_checking_result_*.csv; give the -o folder of a run")

@@ -1,57 +1,21 @@
 """What a run amounts to: totals, findings by API, skips by reason, and the exit status."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from checker.dump.model import Site
-from checker.records import CaseResult, Row, Run, SkipReason, Status, Verdict
-from checker.reports.baseline import Baseline, bare_names, read_baseline
+from checker.records import CaseResult, Row, Run, SkipReason, Status
+from checker.reports.baseline import apply_baseline, read_baseline
+from checker.reports.finding import Finding
 from checker.reports.folder import SUMMARY, moved_aside
 from checker.reports.text import count
 
+# A direction that was skipped for one of these could have been judged, so its call counts against coverage.
+_UNCOVERED = (SkipReason.NO_KERNEL, SkipReason.RESOURCES, SkipReason.INTERNAL)
 
-def cause_of(verdict: Verdict) -> str:
-    return next((score.cause for score in verdict.scores if score.cause and score.status.is_finding), "")
 
-
-@dataclass(slots=True)
-class Finding:
-    """One direction of one case that failed, with every call that shares the case."""
-
-    api: str
-    direction: str
-    verdict: Verdict
-    result: CaseResult
-    rows: list[Row]
-    known: bool = False  # the baseline has it
-
-    @property
-    def status(self) -> Status:
-        return self.verdict.status
-
-    @property
-    def cause(self) -> str:
-        return cause_of(self.verdict)
-
-    @property
-    def site(self) -> Site | None:
-        return next((row.site for row in self.rows if row.site), None)
-
-    @property
-    def budget_share(self) -> float:
-        shares = (score.metrics.budget_share for score in self.verdict.scores if score.metrics)
-        return max((share for share in shares if share > 0), default=0.0)
-
-    @property
-    def key(self) -> str:
-        """Names the finding without its call numbers, which shift whenever the model changes."""
-        failed = (score for score in self.verdict.scores if score.status.is_finding)
-        outputs = (f"{score.index}:{score.tested_dtype}{list(score.shape)}{score.probe}" for score in failed)
-        return " ".join((f"{self.api}({self.result.signature})", self.direction, *outputs))
-
-    def fails(self, strict: bool) -> bool:
-        return not self.known and (strict or self.status is Status.ERROR)
+def is_internal(result: CaseResult) -> bool:
+    return any(verdict.skip_reason is SkipReason.INTERNAL for verdict in result.verdicts.values())
 
 
 @dataclass(slots=True)
@@ -84,14 +48,22 @@ class Skips:
 class Summary:
     run: Run
     counts: dict[Status, int]  # every call, by its worst direction
-    apis: dict[str, Counter[Status]]
-    selected: int
-    judged: int  # in either direction
-    replayed: int
-    backward_calls: int  # selected calls with a backward record
-    backward_judged: int
-    findings: list[ApiFindings]  # worst first
-    skips: list[Skips]  # whole calls first, then by number
+    apis: dict[str, Counter[Status]] = field(default_factory=lambda: defaultdict(Counter))
+    selected: int = 0
+    judged: int = 0  # in either direction
+    covered: int = 0  # judged, and no direction was refused by the device or given up by us
+    replayed: int = 0
+    backward_calls: int = 0  # selected calls with a backward record
+    backward_judged: int = 0
+    internal_errors: int = 0  # calls on which our own code raised
+    findings: list[ApiFindings] = field(default_factory=list)  # worst first
+    skips: list[Skips] = field(default_factory=list)  # whole calls first, then by number
+    notes: Counter[tuple[str, str]] = field(default_factory=Counter)  # passing calls, by API and note
+    no_longer_judged: list[str] = field(default_factory=list)  # calls whose finding in the baseline is a SKIP now
+
+    @property
+    def all_findings(self) -> list[Finding]:
+        return [finding for group in self.findings for finding in group.findings]
 
     @property
     def calls(self) -> int:
@@ -99,12 +71,12 @@ class Summary:
 
     @property
     def coverage(self) -> float:
-        return self.judged / self.selected if self.selected else 0.0
+        return self.covered / self.selected if self.selected else 0.0
 
     @property
     def coverage_text(self) -> str:
         """Rounded down, so that a run never seems to reach a coverage that it missed."""
-        return f"{1000 * self.judged // max(self.selected, 1) / 10:g}%"
+        return f"{1000 * self.covered // max(self.selected, 1) / 10:g}%"
 
     @property
     def failing_apis(self) -> int:
@@ -114,7 +86,24 @@ class Summary:
     def exit_status(self) -> int:
         if self.failing_apis:
             return 1
-        return 2 if not self.selected or self.coverage < self.run.options.min_coverage else 0
+        return 2 if self._gaps else 0
+
+    @property
+    def _gaps(self) -> list[str]:
+        """Why a run without a fault still has no verdict."""
+        gaps, least = [], self.run.options.min_coverage
+        if self.internal_errors:
+            gaps.append(f"apicheck had an internal error on {count(self.internal_errors, 'call')}; please report it.")
+        if lost := self.no_longer_judged:
+            gaps.append(f"the baseline has a finding in {count(len(lost), 'call')} now skipped, such as {lost[0]}.")
+        if not self.selected:
+            gaps.append("no call was selected. Check --include and --exclude.")
+        elif self.coverage < least:
+            gaps.append(
+                f"only {self.coverage_text} of the selected calls were judged, "
+                f"under the {least * 100:g}% of --min-coverage."
+            )
+        return gaps
 
     @property
     def tone(self) -> Status:
@@ -126,17 +115,12 @@ class Summary:
     @property
     def verdict(self) -> str:
         """The exit status as a sentence."""
-        options = self.run.options
         if failing := self.failing_apis:
-            return f"Found {'new ' if options.baseline else ''}faults in {count(failing, 'API')}."
-        if not self.selected:
-            return "No verdict: no call was selected. Check --include and --exclude."
-        if self.exit_status == 2:
-            return (
-                f"No verdict: only {self.coverage_text} of the selected calls were judged, "
-                f"under the {options.min_coverage * 100:g}% of --min-coverage."
-            )
-        findings = [finding for group in self.findings for finding in group.findings]
+            found = f"Found {'new ' if self.run.options.baseline else ''}faults in {count(failing, 'API')}."
+            return f"{found} Also, {self._gaps[0]}" if self.internal_errors or self.no_longer_judged else found
+        if self._gaps:
+            return "No verdict: " + " Also, ".join(self._gaps)
+        findings = self.all_findings
         sentence = "No new errors" if any(finding.known for finding in findings) else "No errors"
         sentence += f" in {count(self.judged, 'judged call')}."
         if warned := len({finding.api for finding in findings if not finding.known}):
@@ -163,78 +147,60 @@ def _versions(versions: dict[str, str]) -> str:
 
 
 def summarise(run: Run) -> Summary:
-    cases: dict[int, list[Row]] = {}
+    # Calls of different APIs can share a result, such as that of not being selected.
+    cases: dict[tuple[int, str], list[Row]] = defaultdict(list)
     for row in run.rows:
-        cases.setdefault(id(row.result), []).append(row)
+        cases[id(row.result), row.api].append(row)
 
-    summary = Summary(run, dict.fromkeys(Status, 0), {}, 0, 0, 0, 0, 0, [], [])
+    summary = Summary(run, dict.fromkeys(Status, 0))
     findings: list[Finding] = []
     skips: dict[tuple[SkipReason, str], Skips] = {}
-    for case in cases.values():
-        for rows in _by_api(case):
-            _tally(summary, rows)
-            api, result = rows[0].api, rows[0].result
-            verdicts = {"both": result.forward} if result.status is Status.SKIP else result.verdicts
-            for direction, verdict in verdicts.items():
-                if verdict.status.is_finding:
-                    findings.append(Finding(api, direction, verdict, result, rows))
-                elif verdict.status is Status.SKIP:
-                    reason = verdict.skip_reason or SkipReason.CANNOT_REBUILD
-                    if (reason, direction) not in skips:
-                        skips[reason, direction] = Skips(reason, direction, f"{rows[0].name}: {verdict.message}")
-                    skips[reason, direction].apis[api] += len(rows)
+    for rows in cases.values():
+        _tally(summary, rows)
+        api, result = rows[0].api, rows[0].result
+        verdicts = result.verdicts
+        if result.status is Status.SKIP:
+            verdicts = {"both": max(verdicts.values(), key=lambda each: each.skip_reason is SkipReason.INTERNAL)}
+        for direction, verdict in verdicts.items():
+            if verdict.status.is_finding:
+                findings.append(Finding(api, direction, verdict, result, rows))
+            elif verdict.status is Status.SKIP:
+                reason = verdict.skip_reason or SkipReason.CANNOT_REBUILD
+                if (reason, direction) not in skips:
+                    skips[reason, direction] = Skips(reason, direction, f"{rows[0].name}: {verdict.message}")
+                skips[reason, direction].apis[api] += len(rows)
 
     if run.options.baseline:
         path = Path(run.options.baseline)
         if path.resolve() in (run.folder.resolve(), (run.folder / SUMMARY).resolve()):  # never the run's own
             path = moved_aside(run.folder, SUMMARY)
-        _mark_known(findings, read_baseline(path))
+        summary.no_longer_judged = apply_baseline(read_baseline(path), run, findings)
     summary.findings = _grouped(findings, summary.apis)
     summary.skips = sorted(skips.values(), key=lambda skip: (skip.direction != "both", -skip.calls))
     return summary
 
 
-def _by_api(rows: list[Row]) -> list[list[Row]]:
-    """Calls of different APIs can share a result, such as that of not being selected."""
-    groups: dict[str, list[Row]] = {}
-    for row in rows:
-        groups.setdefault(row.api, []).append(row)
-    return list(groups.values())
-
-
 def _tally(summary: Summary, rows: list[Row]) -> None:
     api, result, calls = rows[0].api, rows[0].result, len(rows)
-    summary.counts[result.status] += calls
-    if api not in summary.apis:
-        summary.apis[api] = Counter()
-    summary.apis[api][result.status] += calls
+    status = result.status
+    summary.counts[status] += calls
+    summary.apis[api][status] += calls
     if result.forward.skip_reason is SkipReason.NOT_SELECTED:
         return
     summary.selected += calls
-    if result.status is not Status.SKIP:
+    reasons = {verdict.skip_reason for verdict in result.verdicts.values()}
+    if SkipReason.INTERNAL in reasons:
+        summary.internal_errors += calls
+    if status is not Status.SKIP:
         summary.judged += calls
-        summary.replayed += calls * result.replayed
+        summary.covered += calls if reasons.isdisjoint(_UNCOVERED) else 0
+        summary.replayed += calls if result.replayed else 0
+    if status is Status.PASS:
+        for note in result.notes:
+            summary.notes[api, note] += calls
     if result.backward:
         summary.backward_calls += calls
-        summary.backward_judged += calls * (result.backward.status is not Status.SKIP)
-
-
-def _mark_known(findings: list[Finding], baseline: Baseline) -> None:
-    """A finding is known if the same calls had it, no milder; or if it replaces one whose calls were renumbered."""
-    today: dict[str, list[tuple[Finding, frozenset[str]]]] = {}
-    for finding in findings:
-        today.setdefault(finding.key, []).append((finding, bare_names(row.name for row in finding.rows)))
-    for key, current in today.items():
-        earlier = sorted(set(baseline.cases.get(key, ())), key=lambda case: case[0].severity)
-        severities = {name: status.severity for status, names in earlier for name in names}
-        failing = frozenset().union(*(names for _, names in current))
-        renumbered = [status for status, names in earlier if not names & failing]
-        for finding, names in current:
-            if shared := [severities[name] for name in names if name in severities]:
-                finding.known = finding.status.severity <= max(shared)
-            elif renumbered and finding.status.severity <= renumbered[-1].severity:
-                finding.known = True
-                severities.update(dict.fromkeys(names, renumbered.pop().severity))
+        summary.backward_judged += 0 if result.backward.status is Status.SKIP else calls
 
 
 def _grouped(findings: list[Finding], apis: dict[str, Counter[Status]]) -> list[ApiFindings]:

@@ -9,6 +9,7 @@ from checker.reports.summary import ApiFindings, Skips, Summary
 from checker.reports.text import count, describe_site, one_line
 
 _MOST_APIS = 15
+_MOST_NOTES = 3
 _LONGEST_LINE = 320
 _COLOURS = {"error": 31, "warning": 33, "pass": 32}
 
@@ -24,7 +25,7 @@ def format_summary(summary: Summary, colour: bool = False) -> str:
     if hidden := summary.findings[_MOST_APIS:]:
         lines += [_shortened(f"and {count(len(hidden), 'more API')}: {', '.join(g.api for g in hidden)}"), ""]
     lines += map(one_line, _total_lines(summary))
-    lines.append(paint(summary.verdict, summary.tone))
+    lines.append(paint(one_line(summary.verdict), summary.tone))
     return "\n".join(lines)
 
 
@@ -50,12 +51,18 @@ def _total_lines(summary: Summary) -> Iterator[str]:
         f"{summary.counts[s]:,} {s.value}" for s in (Status.PASS, Status.WARNING, Status.ERROR, Status.SKIP)
     )
     yield f"{run.dump}: {count(summary.calls, 'call')} in {run.seconds:.1f} s: {totals}"
-    judged = f"Judged {summary.judged:,} of {count(summary.selected, 'selected call')} ({summary.coverage_text})"
+    judged = f"Judged {summary.covered:,} of {count(summary.selected, 'selected call')} ({summary.coverage_text})"
+    if partly := summary.judged - summary.covered:
+        judged += f", {partly:,} more in one direction only"
     if summary.backward_calls:
         judged += f", and {summary.backward_judged:,} of their {count(summary.backward_calls, 'backward record')}"
     yield judged + "."
     for skip in summary.skips:
         yield from map(_shortened, _skip_lines(skip))
+    for (api, note), calls in summary.notes.most_common(_MOST_NOTES):
+        yield _shortened(f"  Passed {count(calls, 'call')} of {api} with a note: {note}")
+    if len(summary.notes) > _MOST_NOTES:
+        yield f"    and {count(len(summary.notes) - _MOST_NOTES, 'more note')} in the report"
     yield summary.device
     yield f"Report:  {run.folder / 'report.html'}"
     yield f"Results: {result_csv(run.folder, run.timestamp)}"

@@ -1,8 +1,10 @@
 import csv
+from dataclasses import replace
 
 import pytest
 
 from checker.cli.main import main
+from checker.records import SkipReason
 from checker.reports.files import write_reports
 from checker.reports.folder import claim
 from checker.reports.stored import read_results
@@ -23,7 +25,7 @@ def test_every_kind_of_change_is_named(tmp_path, capsys):
     with (tmp_path / "diff" / "diff.csv").open(encoding="utf-8-sig") as file:
         kinds = {line["API Name"][5]: line["Change"] for line in csv.DictReader(file)}
     assert kinds == {
-        **{"a": "broke", "b": "new finding", "c": "no longer judged", "d": "fixed", "e": "improved"},
+        **{"a": "broke", "b": "new finding", "c": "finding now skipped", "d": "fixed", "e": "improved"},
         **{"f": "still failing", "g": "newly judged", "h": "no longer judged"},
     }
 
@@ -34,6 +36,10 @@ def test_every_kind_of_change_is_named(tmp_path, capsys):
         ("error", "error", [], 0),
         ("error", "pass", [], 0),
         ("pass", "warning", [], 0),
+        ("error", "SKIP", [], 1),
+        ("warning", "SKIP", [], 0),
+        ("warning", "SKIP", ["--strict"], 1),
+        ("pass", "SKIP", ["--strict"], 0),
         ("pass", "warning", ["--strict"], 1),
     ],
 )
@@ -68,3 +74,13 @@ def test_msprobes_pytorch_layout_is_read(tmp_path):
         "Torch.add.0": ("pass", None, ""),
         "Torch.exp.0": ("pass", "error", ""),
     }
+
+
+@pytest.mark.parametrize("named", ["", "summary.json", "accuracy_checking_result_*.csv"])
+@pytest.mark.parametrize(("reason", "expected"), [(SkipReason.NOT_SELECTED, 0), (SkipReason.NO_KERNEL, 1)])
+def test_a_finding_that_was_not_selected_is_not_a_hidden_one(tmp_path, named, reason, expected):
+    skipped = replace(row("Primitive.conv.Conv2D.0", "SKIP", reason=reason), api="Primitive.Conv2D")
+    write_reports(run(tmp_path / "a", row("Mint.same.0"), row(skipped.name, "error")))
+    write_reports(run(tmp_path / "b", row("Mint.same.0"), skipped, timestamp=claim(tmp_path / "b")))
+    second = next((tmp_path / "b").glob(named)) if named else tmp_path / "b"
+    assert main(["diff", str(tmp_path / "a"), str(second)]) == expected

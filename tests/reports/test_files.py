@@ -54,7 +54,7 @@ def test_merged_calls_name_their_stand_in_and_their_own_source_line(tmp_path):
 
 @given(st.lists(st.text(st.characters() | st.sampled_from('=+-@",; \t\n')), min_size=2, max_size=4))
 def test_any_text_stays_one_harmless_cell(texts):
-    line = cells(texts)
+    line = cells(*texts)
     assert line.isprintable()
     (read,) = csv.reader([line])
     assert len(read) == len(texts)
@@ -62,7 +62,11 @@ def test_any_text_stays_one_harmless_cell(texts):
 
 
 def test_negative_numbers_stay_numbers():
-    assert cells([-1.5, -2, None, "-1+1"]) == "-1.5,-2,,'-1+1"
+    assert cells(-1.5, -2, None, "-1+1") == "-1.5,-2,,'-1+1"
+
+
+def test_a_semicolon_is_quoted_since_spreadsheets_may_split_there():
+    assert cells("a;=1", "b;", "c") == '"a;=1","b;",c'
 
 
 def test_hostile_text_stays_text_everywhere(tmp_path):

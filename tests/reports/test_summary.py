@@ -1,7 +1,12 @@
 import json
+from dataclasses import replace
+from xml.etree import ElementTree
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from checker.dump.model import Site
 from checker.errors import InputError
 from checker.records import Environment, Row, SkipReason
 from checker.reports.baseline import read_baseline
@@ -9,7 +14,7 @@ from checker.reports.files import write_reports
 from checker.reports.folder import claim
 from checker.reports.summary import summarise
 from checker.reports.terminal import format_summary
-from tests.reports.runs import row, run
+from tests.reports.runs import row, run, verdict
 
 LEFT_OUT = row("Mint.sin.0", "SKIP", reason=SkipReason.NOT_SELECTED)
 SKIPPED = row("Mint.cos.0", "SKIP")
@@ -100,3 +105,96 @@ def test_a_bad_baseline_is_refused(tmp_path, content, complaint):
     (tmp_path / "baseline").write_text(content)
     with pytest.raises(InputError, match=complaint):
         read_baseline(tmp_path / "baseline")
+
+
+@pytest.mark.parametrize(
+    ("reason", "coverage"),
+    [
+        (SkipReason.NO_KERNEL, 0.5),
+        (SkipReason.RESOURCES, 0.5),
+        (SkipReason.INTERNAL, 0.5),
+        (SkipReason.NEEDS_REPLAY, 1),
+    ],
+)
+def test_a_backward_pass_that_could_have_been_judged_counts_against_coverage(tmp_path, reason, coverage):
+    half = row("Mint.exp.0")
+    half.result.backward = verdict("SKIP", reason=reason)
+    summary = summarise(run(tmp_path, PASSED, half))
+    assert (summary.coverage, summary.exit_status) == (coverage, 0 if coverage == 1 else 2)
+    assert f"Skipped the backward of 1 call, {reason.value}: Mint.exp" in format_summary(summary)
+
+
+@pytest.mark.parametrize(("other", "expected"), [("pass", 2), ("warning", 2), ("error", 1)])
+@pytest.mark.parametrize("forward", ["pass", "SKIP"])
+def test_an_internal_error_shows_in_every_summary(tmp_path, forward, other, expected):
+    broken = row("Mint.exp.0", forward)
+    broken.result.backward = verdict("SKIP", reason=SkipReason.INTERNAL)
+    summary = write_reports(run(tmp_path, broken, row("Mint.add.0", other), min_coverage=0))
+    stored = json.loads((tmp_path / "summary.json").read_text())
+    assert (stored["exit_status"], stored["internal_errors"]) == (expected, 1)
+    assert [skip["reason"] for skip in stored["skips"]] == [SkipReason.INTERNAL.value]
+    for text in (format_summary(summary), stored["verdict"], (tmp_path / "report.html").read_text()):
+        assert "apicheck had an internal error on 1 call" in text
+    assert ElementTree.parse(tmp_path / "junit.xml").find(".//testcase[error]").get("name") == "Mint.exp.0"
+
+
+def test_notes_on_passing_calls_show_in_every_summary(tmp_path):
+    guessed = row("Primitive.MatMul.0")
+    guessed.result.notes.append("transpose_b was inferred")
+    summary = write_reports(run(tmp_path, guessed, guessed, PASSED))
+    assert "Passed 2 calls of Primitive.MatMul with a note: transpose_b was inferred" in format_summary(summary)
+    for name in ("summary.json", "junit.xml", "report.html"):
+        assert "transpose_b was inferred" in (tmp_path / name).read_text().partition('id="data"')[0]
+
+
+def exps(*statuses, label="", line=None):
+    """Calls of one API, numbered from 0."""
+    rows = [
+        row(f"{label}Mint.exp.{n}", "SKIP", reason=SkipReason.NOT_SELECTED)
+        if status == "left out"
+        else row(f"{label}Mint.exp.{n}", status)
+        for n, status in enumerate(statuses)
+    ]
+    return [replace(each, site=line and Site("net.py", 1, code=line)) for each in rows]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "strict", "expected"),
+    [
+        pytest.param(exps("error"), exps("SKIP"), False, 2, id="an error is skipped"),
+        pytest.param(exps("warning"), exps("SKIP"), False, 0, id="a warning is skipped"),
+        pytest.param(exps("warning"), exps("SKIP"), True, 2, id="a warning is skipped, strictly"),
+        pytest.param(exps("error"), exps("left out"), False, 0, id="not selected"),
+        pytest.param(exps("error"), [], False, 0, id="no longer in the dump"),
+        pytest.param(exps("error", "SKIP"), exps("pass", "SKIP"), False, 0, id="fixed beside a skip"),
+        pytest.param(exps("error", "SKIP"), exps("SKIP", "pass"), False, 2, id="as many skips"),
+        pytest.param(exps("error"), exps("pass", "SKIP"), False, 2, id="renumbered and skipped"),
+        pytest.param(exps("error", label="step0/"), exps("SKIP", label="step9/"), False, 2, id="in another step"),
+        pytest.param(exps("error", "pass"), exps("pass", "error"), False, 1, id="one fixed, another broke"),
+        pytest.param(exps("error", "pass"), exps("left out", "error"), False, 1, id="one left out, another broke"),
+        pytest.param(exps("error"), exps("SKIP", "error"), False, 1, id="one skipped, a new one broke"),
+        pytest.param(exps("error"), exps("pass", "error"), False, 0, id="a call was added before it"),
+        pytest.param(exps("error"), exps("pass", "error", "error"), False, 1, id="one excuses only one"),
+        pytest.param(exps("error", line="a()"), exps("pass", "error", line="b()"), False, 1, id="another line"),
+        pytest.param(
+            exps("error", "pass"),
+            exps("pass", "error", label="step0/") + exps("pass", "error", label="step1/"),
+            False,
+            1,
+            id="more steps renumber nothing",
+        ),
+    ],
+)
+def test_a_baseline_hides_no_skipped_finding_and_no_new_one(tmp_path, before, after, strict, expected):
+    write_reports(run(tmp_path, PASSED, *before))
+    summary = summarise(run(tmp_path / "new", PASSED, *after, baseline=str(tmp_path), strict=strict, min_coverage=0))
+    assert summary.exit_status == expected
+
+
+@given(st.lists(st.lists(st.sampled_from(["pass", "warning", "error", "SKIP", "left out"])), max_size=3))
+def test_a_run_passes_against_its_own_findings(tmp_path_factory, ranks):
+    folder = tmp_path_factory.mktemp("baseline")
+    rows = [each for rank, statuses in enumerate(ranks) for each in exps(*statuses, label=f"rank{rank}/")]
+    write_reports(run(folder, PASSED, *rows))
+    again = run(folder / "new", PASSED, *rows, baseline=str(folder), strict=True, min_coverage=0)
+    assert summarise(again).exit_status == 0

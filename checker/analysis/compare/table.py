@@ -9,7 +9,7 @@ from checker.analysis.compare.comparer import RecordPair, TensorPair, slots, ten
 from checker.analysis.timeline import Record
 from checker.dump.dtypes import spell_dtype
 from checker.dump.model import DeviceName, Dump, Omitted, TensorSpec
-from checker.reports.tables import cell
+from checker.reports.tables import cells
 
 _SIDES = ("NPU", "Bench")
 _METRICS = {
@@ -23,7 +23,7 @@ _METRICS = {
     ),
     "md5": ("NPU MD5", "BENCH MD5"),
 }
-_cached_cell = lru_cache(maxsize=4096)(cell)
+_cached_cell = lru_cache(maxsize=4096)(cells)
 
 
 def header(mode: str) -> list[str]:
@@ -80,20 +80,20 @@ class CompareTable:
         left, right = _describe(ours, self._dumps[0].framework), _describe(theirs, self._dumps[1].framework)
         consistent = "N/A" in (left[2], right[2]) or left[2] == right[2]
         parts = [
-            cell(f"{names[0]}.{leaf.slot}") if leaf.slot else "N/A",
-            cell(f"{names[1]}.{leaf.golden_slot}") if leaf.golden_slot else "N/A",
+            cells(f"{names[0]}.{leaf.slot}") if leaf.slot else "N/A",
+            cells(f"{names[1]}.{leaf.golden_slot}") if leaf.golden_slot else "N/A",
             f"{left[0]},{right[0]},{left[1]},{right[1]},{left[2]},{right[2]}",
             self._values(leaf),
             f"{consistent},{result},{_cached_cell(message)},{_cached_cell(source)}",
         ]
         if self._mode == "tensor":
-            parts.append(cell(str([(spec and spec.data_name) or "-1" for spec in (ours, theirs)])))
+            parts.append(cells(str([(spec and spec.data_name) or "-1" for spec in (ours, theirs)])))
         return ",".join(parts)
 
     def _values(self, leaf: TensorPair) -> str:
         ours, theirs = leaf.target, leaf.golden
         if self._mode == "md5":
-            return ",".join(cell((spec and spec.checksum) or "N/A") for spec in (ours, theirs))
+            return ",".join(cells((spec and spec.checksum) or "N/A") for spec in (ours, theirs))
         left, right = _statistics(ours), _statistics(theirs)
         text = _numbers(left)
         if self._mode == "tensor":
@@ -135,7 +135,11 @@ def _describe(spec: TensorSpec | None, framework: str) -> tuple[str, str, str]:
 def _description(
     dtype: str, shape: tuple[int, ...], requires_grad: bool | None, framework: str
 ) -> tuple[str, str, str]:
-    return spell_dtype(dtype, framework), cell(str(list(shape))), "N/A" if requires_grad is None else str(requires_grad)
+    return (
+        spell_dtype(dtype, framework),
+        cells(str(list(shape))),
+        "N/A" if requires_grad is None else str(requires_grad),
+    )
 
 
 def _statistics(spec: TensorSpec | None) -> tuple[float | None, ...]:

@@ -65,7 +65,7 @@ function findingView(finding) {
   const others = finding.calls.length - 1;
   const facts = [
     ["Likely cause", finding.cause && make("b", {}, finding.cause)],
-    ["Arguments", finding.signature && make("code", {}, finding.signature)],
+    ["Arguments", finding.arguments && make("code", {}, finding.arguments)],
     ["Called at", finding.source && make("code", {}, finding.source)],
     ["Script", finding.repro && make("a", { href: "./" + encodeURI(finding.repro), className: "mono" }, finding.repro)],
     ["Notes", finding.notes.join("; ")],
@@ -111,7 +111,7 @@ function applyFilters() {
   const has = text => !query || text.toLowerCase().includes(query);
 
   const wanted = (finding, api) => (!status || finding.status === status)
-    && ([api, finding.message, finding.cause, finding.source].some(has) || finding.calls.some(has));
+    && ([api, finding.message, finding.cause ?? "", finding.source].some(has) || finding.calls.some(has));
   const groups = data.groups
     .map(group => ({ ...group, findings: group.findings.filter(finding => wanted(finding, group.api)) }))
     .filter(group => group.findings.length);

@@ -7,13 +7,12 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from checker.errors import OptionError, OutputError
 from checker.reports.folder import lock, write_json
-from checker.reports.tables import cell, cells, write_csv
+from checker.reports.tables import cells, write_csv
 from checker.training.monitor.alerts import Alert
 from checker.training.monitor.config import Config
 from checker.training.monitor.measurements import StepRows
@@ -77,7 +76,7 @@ class Output:
                     "" if op not in shown else str(row[op]) if op == "nans" else format(row[op], number)
                     for op in _COLUMNS.get(kind, _STATISTICS)
                 ]
-                lines[kind].append(f"{_name_cells(name)},{step},{cell(micro_step)},{','.join(values)}")
+                lines[kind].append(",".join((cells(*name.split(":", 1), step, micro_step), *values)))
             for kind, some in lines.items():
                 self._append(kind, ("vpp_stage", "name", "step", "micro_step", *_COLUMNS.get(kind, _STATISTICS)), some)
         if "tensorboard" in config.format:
@@ -91,7 +90,7 @@ class Output:
             self._events.add_event(event)
 
     def write_alerts(self, alerts: Sequence[Alert]) -> None:
-        self._append("alerts", Alert._fields, map(cells, alerts))
+        self._append("alerts", Alert._fields, (cells(*alert) for alert in alerts))
         if all(alert.rule in self._first for alert in alerts):
             return
         self._first = {alert.rule: alert for alert in reversed(alerts)} | self._first
@@ -111,8 +110,3 @@ class Output:
             write_csv(path, header, ())
         with path.open("a", encoding="utf-8", newline="") as file:
             file.write("\r\n".join(lines) + "\r\n")
-
-
-@cache
-def _name_cells(name: str) -> str:
-    return cells(name.split(":", 1))
