@@ -4,11 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal, InvalidOperation
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from checker.analysis.checkpoints.names import plain_name
-from checker.analysis.differences import Differences, pair_up
+from checker.analysis.conclusion import Conclusion
+from checker.analysis.differences import conclude_with_table, pair_up
 from checker.analysis.snapshots import GPU_VARIABLES, NUMERIC_VARIABLES, RandomSite, Rank, Tensor, read_snapshot
 from checker.errors import InputError
 from checker.reports.text import count
@@ -17,6 +19,7 @@ HEADER = ("Suspicion", "Area", "Name", "A", "B", "Ranks")
 LEVELS = ("high", "medium", "low", "none")  # "none" is bookkeeping, and counts only with --strict
 AREAS = ("hyperparameter", "layer", "switch", "environment", "weight", "batch", "random", "package")  # causes first
 ABSENT = "(not set)"
+_HIGH_TENSORS = 3  # tensors differ by the hundred when a seed does, so only the first few rank high
 
 _CORE_PACKAGES = re.compile(
     r"python|cann|driver|numpy|torch.*|mindspore|mindspeed.*|mindformers|msadapter|megatron.*|deepspeed|transformers"
@@ -73,20 +76,22 @@ class SettingRow(NamedTuple):
     ranks: str = ""
 
 
-def compare_snapshots(first: Path, second: Path, strict: bool = False) -> Differences:
+def compare_snapshots(first: Path, second: Path, out: Path | None = None, *, strict: bool = False) -> Conclusion:
     a, b = read_snapshot(first), read_snapshot(second)
     if not (common := sorted(a.ranks.keys() & b.ranks.keys())):
         raise InputError(f"{first} and {second} have no rank in common")
     ranks_of: dict[SettingRow, list[int]] = defaultdict(list)
     if a.world_size != b.world_size:
         ranks_of[SettingRow("high", "hyperparameter", "world size", str(a.world_size), str(b.world_size))] = []
-    for rank in sorted(a.ranks.keys() ^ b.ranks.keys()) if a.world_size == b.world_size else ():
-        ranks_of[SettingRow("low", "switch", "rank", *(_taken(rank in side.ranks) for side in (a, b)))].append(rank)
+    else:
+        for rank in sorted(a.ranks.keys() ^ b.ranks.keys()):
+            presence = ("in the snapshot" if rank in side.ranks else "missing" for side in (a, b))
+            ranks_of[SettingRow("low", "switch", "rank", *presence)].append(rank)
     for rank in common:
         for row in dict.fromkeys(_compare(a.ranks[rank], b.ranks[rank])):
             ranks_of[row].append(rank)
     several = max(a.world_size, b.world_size) > 1
-    rows = [row._replace(ranks=" ".join(map(str, ranks)) * several) for row, ranks in ranks_of.items()]
+    rows = [row._replace(ranks=" ".join(map(str, ranks))) if several else row for row, ranks in ranks_of.items()]
     rows.sort(key=lambda row: (LEVELS.index(row.suspicion), AREAS.index(row.area)))
     findings = [row for row in rows if strict or row.suspicion != "none"]
     notes = [
@@ -97,11 +102,7 @@ def compare_snapshots(first: Path, second: Path, strict: bool = False) -> Differ
     if others := rows[len(findings) :]:
         notes.append(f"Not counted: {count(len(others), 'difference')} in output paths, addresses and run names.")
     verdict = f"The set-ups have {count(len(findings), 'difference')}." if findings else "The set-ups agree."
-    return Differences("config", (first, second), verdict, HEADER, findings, others, notes)
-
-
-def _taken(present: bool) -> str:
-    return "in the snapshot" if present else "missing"
+    return conclude_with_table("config", out, (first, second), verdict, notes, HEADER, findings, others)
 
 
 def _compare(a: Rank, b: Rank) -> Iterator[SettingRow]:
@@ -113,10 +114,8 @@ def _compare(a: Rank, b: Rank) -> Iterator[SettingRow]:
         is_mild = ABSENT in (x, y) or name in ("machine", "torch.num_threads")
         yield SettingRow("low" if is_mild else "high", "switch", name, x, y)
     for name, x, y in _changed(a.environment, b.environment, lambda name: GPU_VARIABLES.get(name, name)):
-        level = (
-            "high" if name.split()[0] in NUMERIC_VARIABLES else "none" if _BOOKKEEPING.search(name.lower()) else "low"
-        )
-        yield SettingRow(level, "environment", name, x, y)
+        level = "none" if _BOOKKEEPING.search(name.lower()) else "low"
+        yield SettingRow("high" if name.split()[0] in NUMERIC_VARIABLES else level, "environment", name, x, y)
     yield from _tensors("weight", a.weights, b.weights)
     yield from _tensors("batch", a.batches, b.batches)
     yield from _random(a.random, b.random)
@@ -157,7 +156,9 @@ def _leaf(name: str) -> str:
 def _hyperparameters(a: Rank, b: Rank) -> Iterator[SettingRow]:
     """Settings pair up by source and name, then by name in any source, then by the meaning of the name's last part."""
     x, y = ({(s, name): v for s, values in r.hyperparameters.items() for name, v in values.items()} for r in (a, b))
-    held = [{(_leaf(name), _meaning(value), source) for (source, name), value in side.items()} for side in (x, y)]
+    held_by_a, held_by_b = (
+        {(_leaf(name), _meaning(value), source) for (source, name), value in side.items()} for side in (x, y)
+    )
     keys = (
         lambda key: key,
         lambda key: _spelling(key[1]),
@@ -171,24 +172,20 @@ def _hyperparameters(a: Rank, b: Rank) -> Iterator[SettingRow]:
             if _meaning(values[0]) == _meaning(values[1]):
                 continue
         else:  # no difference if the other run has the same setting from another source
-            other, meaning = (b, _meaning(values[0])) if ours else (a, _meaning(values[1]))
-            if any((_leaf(name), meaning, s) in held[bool(ours)] for s in other.hyperparameters if s != source):
+            other, held, value = (b, held_by_b, values[0]) if ours else (a, held_by_a, values[1])
+            if any((_leaf(name), _meaning(value), s) in held for s in other.hyperparameters if s != source):
                 continue
-        is_numeric = _NUMERIC_SETTINGS.search(_leaf(name)) or source == "optimizer"
-        level = LEVELS[(not is_numeric) + (not (ours and theirs))]
-        if (
-            not is_numeric
-            and (_BOOKKEEPING.search(_leaf(name)) or "wandb" in name.lower())
-            and "lora" not in name.lower()
-        ):
+        if _NUMERIC_SETTINGS.search(_leaf(name)) or source == "optimizer":
+            level = "high" if ours and theirs else "medium"
+        elif (_BOOKKEEPING.search(_leaf(name)) or "wandb" in name.lower()) and "lora" not in name.lower():
             level = "none"
+        else:
+            level = "medium" if ours and theirs else "low"
         label = " / ".join(dict.fromkeys(f"{key[0]}: {key[1]}" for key in (ours, theirs) if key))
         yield SettingRow(level, "hyperparameter", label, *values)
 
 
 def _tensors(area: str, a: dict[str, Tensor], b: dict[str, Tensor]) -> Iterator[SettingRow]:
-    """Tensors differ by the hundred when a seed does, so only the first few rank high."""
-
     def describe(tensor: Tensor | None) -> str:
         if tensor is None:
             return "(missing)"
@@ -204,25 +201,17 @@ def _tensors(area: str, a: dict[str, Tensor], b: dict[str, Tensor]) -> Iterator[
         if not (x and y and (x.digest, x.shape, x.dtype) == (y.digest, y.shape, y.dtype))
     ]
     for index, (name, x, y) in enumerate(changed):
-        more = f" (and {len(changed) - 3:,} more of {len(pairs):,})" if index == 2 and len(changed) > 3 else ""
-        yield SettingRow("high" if index < 3 else "low", area, name + more, describe(x), describe(y))
+        if index + 1 == _HIGH_TENSORS and len(changed) > _HIGH_TENSORS:
+            name += f" (and {len(changed) - _HIGH_TENSORS:,} more of {len(pairs):,})"
+        yield SettingRow("high" if index < _HIGH_TENSORS else "low", area, name, describe(x), describe(y))
 
 
 def _random(a: list[RandomSite], b: list[RandomSite]) -> Iterator[SettingRow]:
     """Sites pair up by what stays when code is moved or edited; those alike pair up in the order of their lines."""
-    x, y = ({(s.api, s.file, s.function, s.code, s.line): s.count for s in side} for side in (a, b))
-    keys = (
-        lambda site: site[:4],
-        lambda site: (site[0], site[2], site[3]),
-        lambda site: site[:3],
-        lambda site: (site[0], site[2]),
-        lambda site: (site[0], site[3]),
-    )
-    for ours, theirs in pair_up(x, y, *keys):
-        counts = x[ours] if ours else 0, y[theirs] if theirs else 0
+    kept = ("api file function code", "api function code", "api file function", "api function", "api code")
+    for ours, theirs in pair_up(a, b, *(attrgetter(*fields.split()) for fields in kept)):
+        counts = ours.count if ours else 0, theirs.count if theirs else 0
         if counts[0] != counts[1]:
             sites = [site for site in (ours, theirs) if site]
-            places = " / ".join(dict.fromkeys(f"{file}:{line} in {function}" for _, file, function, _, line in sites))
-            yield SettingRow(
-                "medium", "random", f"{sites[0][0]} at {places}", *(count(number, "call") for number in counts)
-            )
+            places = " / ".join(dict.fromkeys(f"{site.file}:{site.line} in {site.function}" for site in sites))
+            yield SettingRow("medium", "random", f"{sites[0].api} at {places}", *(count(n, "call") for n in counts))

@@ -5,11 +5,12 @@ from collections.abc import Hashable
 from enum import Enum
 from typing import NamedTuple
 
-from checker.analysis.timeline import arguments_of, elements, tensors_of
+from checker.analysis.timeline import arguments_of, elements
 from checker.dump.dtypes import EPSILONS
-from checker.dump.model import Call, TensorSpec
+from checker.dump.model import Call, TensorSpec, tensor_specs
 
 _RECENT = 24  # outputs among which a loose match is sought
+_NORM_SHARE = 0.02  # by which a norm may change in a cast, since devices also sum it in another precision
 
 
 class Provenance(Enum):
@@ -62,7 +63,7 @@ def trace(calls: list[Call]) -> dict[str, list[Link | None]]:
                 source = views.get(_view_key(spec))
                 found.append(Link(source, Provenance.VIEW) if source else _loose_match(spec, recent, used))
         used.update(id(link.source.spec) for link in found if link)
-        for slot, spec in enumerate(tensors_of(call.outputs)):
+        for slot, spec in enumerate(tensor_specs(call.outputs)):
             source = Maker(call, slot, spec)
             if spec.min is not None or spec.checksum or spec.identity is not None:
                 exact[fingerprint(spec)] = views[_view_key(spec)] = source
@@ -80,7 +81,7 @@ def _loose_match(spec: TensorSpec, recent: deque[Maker], used: set[int]) -> Link
             continue
         if made.dtype != spec.dtype and elements(made) == elements(spec):
             rounding = max(EPSILONS[made.dtype], EPSILONS[spec.dtype])
-            pairs = ((spec.min, made.min, rounding), (spec.max, made.max, rounding), (spec.norm, made.norm, 0.02))
+            pairs = (spec.min, made.min, rounding), (spec.max, made.max, rounding), (spec.norm, made.norm, _NORM_SHARE)
             if all(a is None or b is None or a == b or abs(a - b) <= share * abs(b) for a, b, share in pairs):
                 return Link(source, Provenance.VIEW)
         # A slice or a join keeps an extreme. Half types have so few values that this alone is weak evidence,
@@ -108,5 +109,7 @@ def makers_of_gradient(call: Call, calls: list[Call]) -> list[tuple[Call, Tensor
         for argument, link in zip(arguments_of(consumer), links[consumer.name], strict=True)
         if link and link.source.call is call
     ]
-    shapes = {spec.shape for spec in tensors_of(call.outputs)}
-    return makers or [(last, spec) for last in earlier[:1] for spec in arguments_of(last)[:1] if spec.shape in shapes]
+    if makers or not earlier:
+        return makers
+    shapes = {spec.shape for spec in tensor_specs(call.outputs)}
+    return [(earlier[0], spec) for spec in arguments_of(earlier[0])[:1] if spec.shape in shapes]

@@ -7,14 +7,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from checker.analysis.conclusion import Conclusion
 from checker.analysis.timeline import Record
 from checker.dump.model import Dump, Site, TensorSpec
 from checker.dump.sites import read_sites
-from checker.reports.folder import SUMMARY, write_json
-from checker.reports.pages import write_page
-from checker.reports.text import describe_site, one_line
+from checker.reports.pages import write_answer
+from checker.reports.text import describe_site
 
-SUMMARY_VERSION = 1
 MOST_FINDINGS = 20
 _MOST_TENSORS = 6
 _MOST_PLOTS = 16
@@ -60,7 +59,9 @@ def describe_values(spec: TensorSpec, digits: int = 5) -> str:
 
 def describe_tensors(specs: Sequence[TensorSpec]) -> str:
     texts = [f"{spec.dtype}{list(spec.shape)} {describe_values(spec)}".strip() for spec in specs[:_MOST_TENSORS]]
-    return "; ".join(texts) + (f"; and {len(specs) - _MOST_TENSORS} more" if specs[_MOST_TENSORS:] else "") or "none"
+    if len(specs) > _MOST_TENSORS:
+        texts.append(f"and {len(specs) - _MOST_TENSORS} more")
+    return "; ".join(texts) or "none"
 
 
 class Plot:
@@ -92,46 +93,35 @@ class Plot:
         self.marked = marked and (round(records.index(marked) * scale), marked.name)
 
 
-@dataclass
-class Conclusion:
-    command: str
-    verdict: str
-    findings: list[Culprit]  # the first is the answer
-    notes: list[str]
-    counts: dict[str, Any]
-    folder: Path = Path()
-
-    @property
-    def found(self) -> bool:
-        return bool(self.findings)
-
-    @property
-    def first(self) -> Culprit | None:
-        return self.findings[0] if self.findings else None
-
-    def write(self, folder: Path, table: Path, plots: Iterable[Plot], axis: str) -> None:
-        self.folder = folder
-        findings = [asdict(finding) for finding in self.findings]
-        summary = {"version": SUMMARY_VERSION, "command": self.command, "found": self.found, "verdict": self.verdict}
-        summary |= {"first": findings[0] if findings else None, "others": findings[1:], "notes": self.notes}
-        write_page(
-            folder / "report.html",
-            "analysis.html",
-            outcome=self,
-            table=table.name,
-            plots=islice(plots, _MOST_PLOTS),
-            axis=axis,
-        )
-        write_json(folder / SUMMARY, summary | self.counts)
-
-    def text(self) -> str:
-        lines = [self.verdict]
-        if self.first:
-            lines += [
-                f"  {self.first.message}",
-                *(f"  {key + ':':<9} {text}" for key, text in self.first.details.items()),
-            ]
-        if others := self.findings[1:6]:
-            lines += ["", "Also:", *(f"  {finding.name}: {finding.message}" for finding in others)]
-        lines += ["", *self.notes, f"Results: {self.folder / 'report.html'}"]
-        return "\n".join(map(one_line, lines))
+def conclude(
+    command: str,
+    timestamp: str,
+    verdict: str,
+    findings: list[Culprit],
+    notes: list[str],
+    counts: dict[str, Any],
+    table: Path,
+    plots: Iterable[Plot],
+    axis: str,
+) -> Conclusion:
+    """Writes report.html and summary.json beside the table."""
+    folder, stored = table.parent, [asdict(finding) for finding in findings]
+    details = {"first": stored[0] if stored else None, "others": stored[1:], "notes": notes, **counts}
+    page = {
+        "findings": findings,
+        "notes": notes,
+        "table": table.name,
+        "plots": islice(plots, _MOST_PLOTS),
+        "axis": axis,
+    }
+    write_answer(folder, command, timestamp, bool(findings), verdict, details, "analysis.html", **page)
+    lines = [verdict]
+    if findings:
+        lines += [
+            f"  {findings[0].message}",
+            *(f"  {key + ':':<9} {text}" for key, text in findings[0].details.items()),
+        ]
+    if others := findings[1:6]:
+        lines += ["", "Also:", *(f"  {finding.name}: {finding.message}" for finding in others)]
+    lines += ["", *notes, f"Results: {folder / 'report.html'}"]
+    return Conclusion(verdict, findings, notes, counts, folder, lines)

@@ -1,11 +1,11 @@
 """The snapshot file: `checker.snapshot` writes it and `apicheck config` reads it."""
 
-import json
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from checker.errors import InputError, LimitError
+from checker.dump.files import read_json
+from checker.errors import InputError
 
 FORMAT = "apicheck snapshot"
 VERSION = 1
@@ -36,7 +36,7 @@ class Tensor(BaseModel):
     norm: float
 
 
-class RandomSite(BaseModel):
+class RandomSite(BaseModel, frozen=True):
     api: str
     file: str
     function: str
@@ -62,15 +62,7 @@ class SnapshotFile(BaseModel):
 
 
 def read_snapshot(path: Path) -> SnapshotFile:
-    try:
-        with path.open("rb") as file:
-            if path.stat().st_size > MAX_BYTES:
-                raise LimitError(f"{path} is over {MAX_BYTES >> 20} MiB, the limit for a snapshot")
-            content = json.loads(file.read(MAX_BYTES))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not a snapshot from checker.snapshot, or is damaged: {error}") from None
+    content = read_json(path, "a snapshot from checker.snapshot", MAX_BYTES)
     if not isinstance(content, dict) or content.get("format") != FORMAT or not isinstance(content.get("version"), int):
         raise InputError(f"{path} is not a snapshot from checker.snapshot")
     if content["version"] > VERSION:

@@ -15,6 +15,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     from checker.analysis.checkpoints.compare import compare_checkpoints
 
-    result = compare_checkpoints(args.first, args.second, args.tolerance)
-    print(result, f"Results: {result.write(args.out)}", sep="\n")
-    return int(result.found)
+    conclusion = compare_checkpoints(args.first, args.second, args.out, tolerance=args.tolerance)
+    print(conclusion.text())
+    return int(conclusion.found)

@@ -15,6 +15,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     from checker.analysis.compare import compare
 
-    outcome = compare(args.target, args.golden, args.out, tolerance=args.tolerance)
-    print(outcome.text())
-    return int(outcome.found)
+    conclusion = compare(args.target, args.golden, args.out, tolerance=args.tolerance)
+    print(conclusion.text())
+    return int(conclusion.found)

@@ -15,6 +15,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     from checker.analysis.config import compare_snapshots
 
-    result = compare_snapshots(args.first, args.second, args.strict)
-    print(result, f"Results: {result.write(args.out)}", sep="\n")
-    return int(result.found)
+    conclusion = compare_snapshots(args.first, args.second, args.out, strict=args.strict)
+    print(conclusion.text())
+    return int(conclusion.found)

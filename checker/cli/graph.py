@@ -15,6 +15,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     from checker.analysis.graph import draw_graph
 
-    drawing = draw_graph(args.dump, args.out, results=args.results, expand=args.expand)
-    print(drawing.text())
-    return int(drawing.found)
+    conclusion = draw_graph(args.dump, args.out, results=args.results, expand=args.expand)
+    print(conclusion.text())
+    return int(conclusion.found)

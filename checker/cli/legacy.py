@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 from checker.cli.run import add_options, print_summary, run_check
+from checker.dump.files import read_json
 from checker.errors import InputError
 from checker.records import Run
-from checker.reports.baseline import read_json
 from checker.reports.folder import details_csv, latest, result_csv, writing
 from checker.reports.msprobe_csv import DETAILS_HEADER, RESULT_HEADER
 from checker.reports.stored import read_csv, read_results

@@ -15,6 +15,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     from checker.analysis.overflow import find_overflow
 
-    outcome = find_overflow(args.dump, args.out, replay=args.replay, device=args.device)
-    print(outcome.text())
-    return int(outcome.found)
+    conclusion = find_overflow(args.dump, args.out, replay=args.replay, device=args.device)
+    print(conclusion.text())
+    return int(conclusion.found)

@@ -1,11 +1,26 @@
-"""Finds the files that lie beside a dump. Nothing in a dump can name a file outside its folder."""
+"""Small JSON files, and the files that lie beside a dump. Nothing in a dump can name a file outside its folder."""
 
+import json
 from pathlib import Path
+from typing import Any
 
+from checker.dump.limits import GIB, format_size
 from checker.dump.model import TensorSpec
-from checker.errors import InputError
+from checker.errors import InputError, LimitError
 
 TENSOR_FOLDER = "dump_tensor_data"
+
+
+def read_json(path: Path, expected: str, max_bytes: int = GIB) -> Any:
+    try:
+        if path.stat().st_size > max_bytes:
+            raise LimitError(f"{path} is over the limit of {format_size(max_bytes)}; expected {expected}")
+        with path.open("rb") as file:
+            return json.loads(file.read(max_bytes))  # a pipe has no size
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON, or is damaged ({error}); expected {expected}") from error
 
 
 def file_inside(folder: Path, name: str) -> Path | None:

@@ -1,30 +1,18 @@
 """An earlier run's summary.json, which of today's findings it had, and which of its own are now skipped."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from checker.errors import InputError, LimitError
+from checker.dump.files import read_json
+from checker.errors import InputError
 from checker.records import Row, Run, SkipReason, Status
 from checker.reports.finding import Finding
 from checker.reports.folder import SUMMARY
 
 SUMMARY_VERSION = 1
-_MAX_BYTES = 1 << 30
-
-
-def read_json(path: Path, expected: str) -> Any:
-    try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise LimitError(f"{path} is over 1 GiB; expected {expected}")
-        return json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not JSON ({error}); expected {expected}") from error
 
 
 def read_summary(path: Path | str) -> dict[str, Any]:

@@ -191,7 +191,7 @@ def test_a_file_cut_short_is_refused_by_name(tmp_path, name):
     for length in range(0, len(content), 23):
         cut.write_bytes(content[:length])
         with pytest.raises(InputError, match=cut.name):
-            compare_checkpoints(path, cut)
+            compare_checkpoints(path, cut, tmp_path / "out")
 
 
 def test_what_is_no_checkpoint_is_refused(tmp_path, compared, capsys):
@@ -219,3 +219,12 @@ def test_a_small_file_cannot_ask_for_huge_work(tmp_path):
 def test_a_parameter_lost_to_nan_has_no_cosine(pair):
     row = pair({"w": torch.ones(2)}, {"w": torch.full([2], math.nan)})[1]["w"]
     assert (row["Relative L2"], row["Cosine"]) == ("inf", "nan")
+
+
+def test_safetensors_of_packed_and_empty_tensors(tmp_path):
+    for name, byte in (("a", 1), ("b", 2)):
+        packed = torch.full([4], byte, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+        state = {"packed": packed, "empty": torch.ones(0, 2), "scalar": torch.tensor(1j), "flag": torch.tensor([True])}
+        save_file(state, tmp_path / f"{name}.safetensors")
+    conclusion = compare_checkpoints(tmp_path / "a.safetensors", tmp_path / "b.safetensors", tmp_path / "out")
+    assert [(row.parameter, row.status) for row in conclusion.findings] == [("packed", "differs")]

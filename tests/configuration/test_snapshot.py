@@ -76,7 +76,7 @@ def train(tmp_path, monkeypatch):
 
 
 def found(a, b):
-    return [(row.area, row.name, row.a, row.b) for row in compare_snapshots(a, b).findings]
+    return [(row.area, row.name, row.a, row.b) for row in compare_snapshots(a, b, a.parent / "out").findings]
 
 
 @pytest.mark.parametrize("script", [PYTORCH, MINDSPORE], ids=["pytorch", "mindspore"])
@@ -127,7 +127,7 @@ def test_a_port_with_the_same_weights_and_batch_differs_in_neither(tmp_path):
         model(torch.ones(2, 3))
     with snapshot(tmp_path / "b.json", net):
         net(ms.Tensor(np.ones((2, 3), np.float32)))
-    rows = compare_snapshots(tmp_path / "a.json", tmp_path / "b.json").findings
+    rows = compare_snapshots(tmp_path / "a.json", tmp_path / "b.json", tmp_path / "out").findings
     assert [(row.area, row.a, row.b) for row in rows if row.suspicion != "low"] == [("layer", "1e-05", "1e-07")]
 
 

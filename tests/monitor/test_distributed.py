@@ -105,12 +105,12 @@ def test_sharded_ranks_switch_on_together(out):
 
 def test_a_sharded_checkpoint_equals_the_unsharded_model(out, unsharded):
     torch.save(unsharded[0].state_dict(), out / "whole.pt")
-    result = compare_checkpoints(out / "whole.pt", out / "checkpoint", tolerance=1e-5)
+    result = compare_checkpoints(out / "whole.pt", out / "checkpoint", out / "results", tolerance=1e-5)
     assert (result.found, len(result.others)) == (False, 6)
 
 
 def test_one_snapshot_holds_both_ranks(out):
-    findings = compare_snapshots(out / "a.json", out / "b.json").findings
+    findings = compare_snapshots(out / "a.json", out / "b.json", out / "results").findings
     assert [(row.area, row.ranks) for row in findings] == [("batch", "1")]
 
 

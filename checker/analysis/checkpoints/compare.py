@@ -1,8 +1,8 @@
 """Pairs the parameters of two checkpoints and measures each pair."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -11,11 +11,12 @@ import torch
 
 from checker.analysis.checkpoints.names import is_training_state, plain_name
 from checker.analysis.checkpoints.reader import read_checkpoint, reading
-from checker.analysis.checkpoints.stored import Stored, same_bits
-from checker.analysis.differences import Differences, pair_up
+from checker.analysis.checkpoints.stored import Stored
+from checker.analysis.conclusion import Conclusion
+from checker.analysis.differences import conclude_with_table, grouped, pair_up
 from checker.errors import InputError, OptionError
 from checker.reports.text import count
-from checker.scoring.blocks import widened
+from checker.scoring.blocks import same_bits, widened
 from checker.scoring.metrics import Tally
 from checker.scoring.precision import precision_of
 
@@ -45,8 +46,12 @@ class _Side:
         with reading(self.path):
             return self.tensors[name].load()
 
+    def by_size(self, but: Container[str]) -> dict[int, list[str]]:
+        names = (name for name in self.tensors if name not in but)
+        return grouped(names, lambda name: math.prod(self.tensors[name].shape))
 
-def compare_checkpoints(first: Path, second: Path, tolerance: float = 0.0) -> Differences:
+
+def compare_checkpoints(first: Path, second: Path, out: Path | None = None, *, tolerance: float = 0.0) -> Conclusion:
     """`tolerance` is the relative L2 distance up to which two parameters are the same."""
     if not 0 <= tolerance < math.inf:
         raise OptionError(f"--tolerance must be 0 or more, not {tolerance}")
@@ -65,27 +70,24 @@ def compare_checkpoints(first: Path, second: Path, tolerance: float = 0.0) -> Di
     for side, label, paired in ((a, "A", {*pairs, *renamed}), (b, "B", {*pairs.values(), *renamed.values()})):
         alone = [name for name in side.tensors if name not in paired]
         rows += [ParameterRow(name, f"only in {label}", shape=str(list(side.tensors[name].shape))) for name in alone]
-    rows.sort(key=lambda row: -1e-30 if row.relative_l2 is None else -row.relative_l2)
+    # The furthest apart come first, then those that could not be measured, then the equal ones.
+    rows.sort(key=lambda row: (-(row.relative_l2 or 0), row.relative_l2 is not None))
     findings = [row for row in rows if row.status != "same"]
     tally = ", ".join(f"{status} {number:,}" for status, number in Counter(row.status for row in findings).items())
     verdict = f"The checkpoints differ in {len(findings):,} of {count(len(rows), 'tensor')}: {tally}."
     if not findings:
-        verdict = (
-            f"The checkpoints agree{f' within {tolerance:g}' if tolerance else ''} in {count(len(rows), 'tensor')}."
-        )
+        within = f" within {tolerance:g}" if tolerance else ""
+        verdict = f"The checkpoints agree{within} in {count(len(rows), 'tensor')}."
     same = [row for row in rows if row.status == "same"]
-    return Differences("checkpoints", (first, second), verdict, HEADER, findings, same, notes)
+    return conclude_with_table("checkpoints", out, (first, second), verdict, notes, HEADER, findings, same)
 
 
 def _by_value(a: _Side, b: _Side, pairs: dict[str, str]) -> Iterator[tuple[str, str]]:
     """Renamed parameters, recognised by a sample of their values. Equal candidates pair up in their order."""
-    sizes: dict[int, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
-    for index, (side, paired) in enumerate(((a, set(pairs)), (b, set(pairs.values())))):
-        for name, stored in side.tensors.items():
-            if name not in paired:
-                sizes[math.prod(stored.shape)][index].append(name)
-    for size, (ours, theirs) in sizes.items():
-        if not (size and ours and theirs):
+    unpaired_in_b = b.by_size(but=set(pairs.values()))
+    for size, ours in a.by_size(but=pairs).items():
+        theirs = unpaired_in_b[size]
+        if not (size and theirs):
             continue
         places = torch.randint(size, [_SAMPLE], generator=torch.Generator().manual_seed(0))
         samples, candidates = (
@@ -106,7 +108,8 @@ def _compare(a: _Side, b: _Side, name: str, other: str, renamed: bool, tolerance
     x, y = a.load(name), b.load(other)
     notes = [f"{other} in B"] if other != name else []
     if rows := _real_rows(ours, theirs):
-        notes += [f"rows from {rows} on are vocabulary padding"] if rows < max(len(x), len(y)) else []
+        if rows < max(len(x), len(y)):
+            notes.append(f"rows from {rows} on are vocabulary padding")
         x, y = x[:rows], y[:rows]
     reshaped = x.shape != y.shape
     views = [(x, y, "")] if x.numel() == y.numel() else []
@@ -116,15 +119,19 @@ def _compare(a: _Side, b: _Side, name: str, other: str, renamed: bool, tolerance
         common = tuple(map(slice, map(min, x.shape, y.shape)))
         views.append((x[common], y[common], "measured where they overlap"))
     metrics, remark = min(((_measure(p, q), remark) for p, q, remark in views), default=((), ""))
-    notes += [f"{list(theirs.shape)} in B"] if ours.shape != theirs.shape else []
-    notes += [f"{ours.dtype} against {theirs.dtype}".replace("torch.", "")] if ours.dtype != theirs.dtype else []
-    notes += ["NaN or infinity on one side only"] if metrics and metrics[0] == math.inf else []
-    notes += [remark] if remark else []
+    remarks = {
+        f"{list(theirs.shape)} in B": ours.shape != theirs.shape,
+        f"{x.dtype} against {y.dtype}".replace("torch.", ""): x.dtype != y.dtype,
+        "NaN or infinity on one side only": metrics and metrics[0] == math.inf,
+    }
+    notes += [text for text, applies in remarks.items() if applies]
+    if remark:
+        notes.append(remark)
     causes = {
         "reshaped": reshaped,
         "renamed": renamed,
         "differs": metrics and metrics[0] > tolerance,
-        "retyped": ours.dtype != theirs.dtype and not tolerance,
+        "retyped": x.dtype != y.dtype and not tolerance,
     }
     status = next((cause for cause, applies in causes.items() if applies), "same")
     return ParameterRow._make((name, status, *(metrics or [None] * 4), str(list(ours.shape)), "; ".join(notes)))
@@ -134,7 +141,7 @@ def _real_rows(a: Stored, b: Stored) -> int | None:
     """How many rows to compare, if the two are embeddings whose sizes differ by padding at most."""
     if not (a.vocabulary or b.vocabulary) or len(a.shape) != len(b.shape) or a.shape[1:] != b.shape[1:]:
         return None
-    fewest, most = zip(*(one.vocabulary or one.shape[:1] * 2 for one in (a, b)), strict=True)
+    fewest, most = zip(*(one.vocabulary or (one.shape[0], one.shape[0]) for one in (a, b)), strict=True)
     return max(*fewest, min(most)) if max(fewest) <= min(a.shape[0], b.shape[0]) else None
 
 

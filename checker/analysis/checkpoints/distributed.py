@@ -60,7 +60,7 @@ def read_distributed(folder: Path, *, is_megatron: bool) -> dict[str, Stored]:
             member, rest = name, shape[len(stacks) :]
             for (pattern, numbered), number in zip(stacks, position, strict=True):
                 member = re.sub(pattern, numbered.format(number), member, count=1)
-            tensors[member] = Stored(rest, dtype, partial(_assemble, parts, position, rest, dtype))
+            tensors[member] = Stored(rest, partial(_assemble, parts, position, rest, dtype))
     return tensors
 
 

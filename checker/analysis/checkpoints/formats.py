@@ -1,30 +1,17 @@
 """Lists the tensors of one file: PyTorch, safetensors or MindSpore."""
 
 import io
-import json
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+import torch
+from safetensors import safe_open
+
 from checker.analysis.checkpoints.pickles import TorchFile
 from checker.analysis.checkpoints.stored import Opener, Stored, dtype_named, opener_of, stored_at
-from checker.errors import LimitError
 
-MAX_SAFETENSORS_HEADER = 100_000_000  # the format's own limit
-
-_SAFETENSORS_DTYPES = {
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    "BF16": "bfloat16",
-    "BOOL": "bool",
-    "C64": "complex64",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-}
 _CRC_TRAILER = 17  # "crc_num" and ten bytes, from save_checkpoint(crc_check=True)
 
 
@@ -34,7 +21,7 @@ def read_file(path: Path) -> dict[str, Stored]:
         head = file.read(9)
         file.seek(0)
         if head[4:] == b"\0\0\0\0{":
-            return _read_safetensors(file, opener_of(path))
+            return _read_safetensors(path)
         if head.startswith(b"\n"):
             return _read_mindspore(file, opener_of(path))
     if not head.startswith((b"PK", b"\x80")):
@@ -43,24 +30,15 @@ def read_file(path: Path) -> dict[str, Stored]:
     return saved.tensors(saved.root)
 
 
-def _raw(opener: Opener, spans: list[tuple[int, int]], dtype: str, shape: list[int]) -> Stored:
-    if dtype in ("F4", "F6_E2M3", "F6_E3M2", "int4"):  # several values to a byte: the bytes are compared
-        dtype, shape = "uint8", [sum(length for _, length in spans)]
-    return stored_at(opener, spans, dtype_named(_SAFETENSORS_DTYPES.get(dtype, dtype)), shape)
+def _read_safetensors(path: Path) -> dict[str, Stored]:
+    file = safe_open(path, "pt", backend="pread")  # a mapped file's pages would stay in resident memory
 
+    def load(name: str) -> torch.Tensor:
+        if file.get_slice(name).get_dtype() == "F4":  # only the mapped file gives these; their bytes are compared
+            return safe_open(path, "pt").get_tensor(name).view(torch.uint8)
+        return file.get_tensor(name)
 
-def _read_safetensors(file: BinaryIO, opener: Opener) -> dict[str, Stored]:
-    # The library maps the whole file, and every page that has been read stays in the process's resident memory.
-    size = int.from_bytes(file.read(8), "little")
-    if size > MAX_SAFETENSORS_HEADER:
-        raise LimitError(f"its header is over {MAX_SAFETENSORS_HEADER} bytes")
-    header = json.loads(file.read(size))
-    header.pop("__metadata__", None)
-    tensors = {}
-    for name, entry in header.items():
-        start, end = entry["data_offsets"]
-        tensors[name] = _raw(opener, [(8 + size + start, end - start)], entry["dtype"], entry["shape"])
-    return tensors
+    return {name: Stored(tuple(file.get_slice(name).get_shape()), partial(load, name)) for name in file.offset_keys()}
 
 
 def _varint(file: BinaryIO) -> int:
@@ -93,7 +71,7 @@ def _read_mindspore(file: BinaryIO, opener: Opener) -> dict[str, Stored]:
     size -= _CRC_TRAILER if file.read(7) == b"crc_num" else 0
     file.seek(0)
     spans: dict[str, list[tuple[int, int]]] = {}
-    kinds: dict[str, tuple[str, list[int]]] = {}
+    kinds: dict[str, tuple[torch.dtype, list[int]]] = {}
     for _, value_length in _message(file, size):
         name, dtype, shape = "", "", []
         for number, length in _message(file, value_length):
@@ -109,6 +87,9 @@ def _read_mindspore(file: BinaryIO, opener: Opener) -> dict[str, Stored]:
                     dtype = file.read(value).decode().lower()
                 else:
                     spans.setdefault(name, []).append((file.tell(), value))
-        if dtype != "str":
-            kinds[name] = dtype, [] if shape == [0] and spans[name][0][1] else shape  # old scalars have dims [0]
-    return {name: _raw(opener, spans[name], *kind) for name, kind in kinds.items()}
+        if dtype == "int4":  # two values to a byte: the bytes are compared
+            kinds[name] = torch.uint8, [sum(length for _, length in spans[name])]
+        elif dtype != "str":
+            is_old_scalar = shape == [0] and spans[name][0][1] > 0
+            kinds[name] = dtype_named(dtype), [] if is_old_scalar else shape
+    return {name: stored_at(opener, spans[name], *kind) for name, kind in kinds.items()}

@@ -12,7 +12,8 @@ import torch
 
 from checker.analysis.checkpoints.names import plain_name
 from checker.analysis.checkpoints.pickles import TorchFile, fields
-from checker.analysis.checkpoints.stored import Stored, opener_of, same_bits
+from checker.analysis.checkpoints.stored import Stored, opener_of
+from checker.scoring.blocks import same_bits
 
 _EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 _VOCABULARY = re.compile(r"(word_embeddings|output_layer)\.(weight|bias)$")
@@ -146,7 +147,7 @@ def _by_expert(tensors: dict[str, Stored], args: dict[str, Any]) -> Iterator[tup
         rows, columns = stored.shape
         shape = (rows, columns // count) if grouped[2] == "1" else (rows // count, columns)
         for expert in range(min(count, rows * columns)):
-            member = Stored(shape[::-1], stored.dtype, partial(_one_expert, stored, expert, shape))
+            member = Stored(shape[::-1], partial(_one_expert, stored, expert, shape))
             yield f"{grouped[1]}.local_experts.{expert}.linear_fc{grouped[2]}.weight", member
 
 
@@ -169,4 +170,4 @@ def _join(name: str, shards: dict[str, list[Stored]]) -> Stored:
 
     shape = list(pieces[0].shape)
     shape[axis] = sum(piece.shape[axis] for piece in pieces)
-    return Stored(tuple(shape), pieces[0].dtype, load)
+    return Stored(tuple(shape), load)

@@ -121,7 +121,9 @@ class TorchFile:
             yield name, stored
             return
         for key, child in _children(node):
-            path = name if key is None or key in _MODULE_TABLES else f"{name}.{key}" if name else str(key)
+            path = name
+            if key is not None and key not in _MODULE_TABLES:
+                path = f"{name}.{key}" if name else str(key)
             yield from self._walk(child, path, (*parents, id(node)))
 
     def _as_tensor(self, node: Any) -> Stored | None:
@@ -135,10 +137,11 @@ class TorchFile:
             return stored_at(self._opener, [(storage.offset + skipped, storage.size - skipped)], dtype, shape, strides)
         if kind == "_reconstruct" and node.state[2].args[0][0] in "bfiu":  # a NumPy array of numbers
             _, shape, dtype, fortran, data = node.state
-            data = data if isinstance(data, bytes) else data.args[0].encode("latin1") if data.args else b""
+            if not isinstance(data, bytes):  # pickle's protocol 2 writes bytes as a call of `encode` on text
+                data = data.args[0].encode("latin1") if data.args else b""
             array = np.frombuffer(data, dtype.args[0]).reshape(shape, order="F" if fortran else "C")
             tensor = torch.tensor(array)
-            return Stored(array.shape, tensor.dtype, lambda: tensor)
+            return Stored(array.shape, lambda: tensor)
         return None
 
 

@@ -18,7 +18,6 @@ MAX_EXPANDED_ELEMENTS = 2**28
 @dataclass(frozen=True, slots=True)
 class Stored:
     shape: tuple[int, ...]
-    dtype: torch.dtype
     load: Callable[[], torch.Tensor]
     vocabulary: tuple[int, int] | None = None  # of a padded embedding: the fewest and the most rows that can be real
 
@@ -56,20 +55,13 @@ def stored_at(
 
     def load() -> torch.Tensor:
         data = torch.empty(elements, dtype=dtype)
-        unfilled = data.view(torch.uint8).numpy().data if size else memoryview(b"")
+        unfilled = data.view(torch.uint8).numpy().data if size else memoryview(bytearray())
         with opener() as file:
             for offset, length in spans:
                 file.seek(offset)
-                unfilled = unfilled[file.readinto(unfilled[:length]) if unfilled else 0 :]  # type: ignore[attr-defined]
+                unfilled = unfilled[file.readinto(unfilled[:length]) :]  # type: ignore[attr-defined]
         if unfilled:
             raise EOFError("the file is cut short")
         return data.as_strided(shape, steps)
 
-    return Stored(shape, dtype, load)
-
-
-def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if (a.shape, a.dtype) != (b.shape, b.dtype):
-        return False
-    word = {1: torch.int8, 2: torch.int16, 4: torch.int32}.get(a.itemsize, torch.int64)
-    return not a.numel() or torch.equal(a.reshape(-1).view(word), b.reshape(-1).view(word))
+    return Stored(shape, load)

@@ -1,17 +1,18 @@
 """Lines up two dumps of one step and finds the first call whose inputs agree and whose outputs do not."""
 
 import math
-import re
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
+from bench_functions.traits import Trait, has_trait, is_communication
 from checker.analysis.compare.alignment import align
 from checker.analysis.compare.comparer import Comparer, RecordPair, TensorPair
 from checker.analysis.compare.table import CompareTable, differing_arguments, header
+from checker.analysis.conclusion import Conclusion
 from checker.analysis.dataflow import fingerprint, makers_of_gradient
-from checker.analysis.findings import MOST_FINDINGS, Conclusion, Culprit, Plot, add_sites, describe_tensors
-from checker.analysis.timeline import Record, is_communication, operation, place_among_ranks, timeline
+from checker.analysis.findings import MOST_FINDINGS, Culprit, Plot, add_sites, conclude, describe_tensors
+from checker.analysis.timeline import Record, place_among_ranks, timeline
 from checker.dump.model import Dump
 from checker.dump.reader import collector_paused
 from checker.dump.sites import read_sites
@@ -21,10 +22,10 @@ from checker.reports.folder import results_folder
 from checker.reports.tables import write_lines
 from checker.reports.text import count, describe_site
 
-_RANDOM = re.compile(r"dropout|^rand|^(normal|uniform|bernoulli|multinomial|exponential|standardnormal)")
 # The share of the shorter dump's records that must line up; half of it is enough for a finding.
 _LEAST_SHARE = 0.5
-_DRIFT = 0.5
+_DRIFT = 0.5  # the relative error at which the end of a step has drifted apart, though no call stands out
+_DETOUR = 3  # records within which two ways to compute one thing must meet again
 
 
 def compare(
@@ -43,14 +44,16 @@ def compare(
         explained = [(trace, trace.explain(suspect)) for trace, suspect in chosen[:MOST_FINDINGS]]
         for trace in hit:
             add_sites(trace.target, [finding for owner, finding in explained if owner is trace])
-        outcome = _outcome(traces, [finding for _, finding in explained], mode)
+        findings = [finding for _, finding in explained]
+        notes, counts = _totals(traces, bool(findings), mode)
         if alone := [dump.label for dump in (*targets, *goldens) if not any(dump is d for d in chain(*pairs))]:
-            outcome.notes.append(f"Not compared, since only one side has them: {', '.join(alone[:20])}")
+            notes.append(f"Not compared, since only one side has them: {', '.join(alone[:20])}")
+        verdict = f"First difference: {findings[0].name}" if findings else "No call's results differ beyond rounding"
         with results_folder(out, "compare") as (folder, timestamp):
             table = folder / f"compare_result_{timestamp}.csv"
             write_lines(table, header(mode), (line for trace in traces for line in trace.lines(mode)))
-            outcome.write(folder, table, (trace.plot() for trace in hit or traces), "Relative error of the results")
-    return outcome
+            plots, axis = (trace.plot() for trace in hit or traces), "Relative error of the results"
+            return conclude("compare", timestamp, verdict, findings, notes, counts, table, plots, axis)
 
 
 class ComparedDumps:
@@ -79,20 +82,18 @@ class ComparedDumps:
         """In order. What follows the first difference counts only if its own inputs still agree."""
         suspects: list[RecordPair] = []
         for index, found in enumerate(self.compared):
-            if (found.role == "origin" and not (suspects and found.record.is_module)) or (
-                found.role == "arrival" and not suspects and not self._is_detour(index)
-            ):
+            is_origin = found.role == "origin" and not (suspects and found.record.is_module)
+            if is_origin or (found.role == "arrival" and not suspects and not self._is_detour(index)):
                 suspects.append(found)
-        if not suspects and self.compared and not self._is_detour(len(self.compared) - 1):
-            drifted = (
-                found for found in self.compared if (found.output_error or 0) > _DRIFT and found.input_error < _DRIFT
-            )
-            last = self.compared[-max(1, len(self.compared) // 10) :]
-            if all(
-                any(leaf.differs and leaf.distance and leaf.distance.error > _DRIFT for leaf in f.outputs) for f in last
-            ):
-                suspects += [next(drifted, last[0])]
-        return suspects
+        return suspects or self._drift()
+
+    def _drift(self) -> list[RecordPair]:
+        """Where the error first grew large, if the last tenth of the step is far apart throughout."""
+        last = self.compared[-max(1, len(self.compared) // 10) :]
+        if not last or not all(any(map(_has_drifted, found.outputs)) for found in last):
+            return []
+        grown = (found for found in self.compared if found.input_error < _DRIFT < (found.output_error or 0))
+        return [next(grown, last[0])]
 
     def _between(self, index: int) -> tuple[list[Record], list[Record]]:
         """The records that only one side ran since the last comparison."""
@@ -105,8 +106,8 @@ class ComparedDumps:
 
     def _is_detour(self, index: int) -> bool:
         """Two ways to compute one thing can share a step that gets other values, and then meet again."""
-        following = self.compared[index + 1 : index + 5]
-        meets = any(not any(leaf.differs for leaf in (*found.inputs, *found.outputs)) for found in following[:3])
+        following = self.compared[index + 1 : index + 1 + _DETOUR]
+        meets = any(not any(leaf.differs for leaf in (*found.inputs, *found.outputs)) for found in following)
         return meets and bool(self.only_target or self.only_golden) and any(self._between(index))
 
     def place(self) -> tuple[float, ...]:
@@ -115,7 +116,7 @@ class ComparedDumps:
         return place_among_ranks(self.target, self.records, self.records.index(first.record), local)
 
     def explain(self, found: RecordPair) -> Culprit:
-        record, kind = found.record, "outputs" if found.role == "origin" else "inputs" if found.role else "drift"
+        record, kind = found.record, {"origin": "outputs", "arrival": "inputs"}.get(found.role, "drift")
         leaf = max(found.inputs if kind == "inputs" else found.outputs, key=_badness)
         how = _how_far(leaf)
         if kind == "outputs":
@@ -147,7 +148,7 @@ class ComparedDumps:
         ]
         given = leaf.target and fingerprint(leaf.target)
         if maker := next((each for each in reversed(ours) if given in map(fingerprint, each.outputs)), None):
-            instead = f" The golden dump ran {', '.join(each.name for each in theirs[-3:])} there." * bool(theirs)
+            instead = f" The golden dump ran {', '.join(each.name for each in theirs[-3:])} there." if theirs else ""
             return maker, f"Only the target dump has this call. It feeds {record.name}, whose {what}.{instead}"
         if record.backward and leaf.target and (maker := self._unseen_maker(record, leaf.target.shape)):
             return maker, (
@@ -184,6 +185,10 @@ class ComparedDumps:
         return Plot(self.target.label, records, errors, self.suspects[0].record if self.suspects else None)
 
 
+def _has_drifted(leaf: TensorPair) -> bool:
+    return leaf.differs and leaf.distance is not None and leaf.distance.error > _DRIFT
+
+
 def _badness(leaf: TensorPair) -> tuple[bool, float]:
     return leaf.differs, leaf.error if leaf.distance else -1
 
@@ -203,7 +208,7 @@ def _likely_cause(found: RecordPair) -> str:
     if is_communication(api):
         return " It received other values from another rank, or summed them in another way."
     drops = (found.record.call.kwargs.get("dropout_p") or 0) != 0 or found.record.call.kwargs.get("keep_prob", 1) != 1
-    if drops or _RANDOM.search(operation(api)):
+    if drops or has_trait(api, Trait.RANDOM):
         return " It draws random numbers: seed both runs alike, or turn dropout off (checker.seed_all)."
     return ""
 
@@ -231,13 +236,14 @@ def _mode(dumps: list[Dump], tolerance: float | None) -> str:
     return "md5" if everywhere("checksum") and (alike or not everywhere("max")) else "statistics"
 
 
-def _outcome(traces: list[ComparedDumps], findings: list[Culprit], mode: str) -> Conclusion:
+def _totals(traces: list[ComparedDumps], differ: bool, mode: str) -> tuple[list[str], dict[str, object]]:
+    """The notes and the counts. Refuses dumps of which too little lines up."""
     compared = sum(len(trace.compared) for trace in traces)
     only_target = sum(len(trace.only_target) for trace in traces)
     only_golden = sum(len(trace.only_golden) for trace in traces)
     for trace in traces:
         shorter = len(trace.comparisons) + min(len(trace.only_target), len(trace.only_golden))
-        if not trace.compared or len(trace.comparisons) < _LEAST_SHARE * shorter / (2 if findings else 1):
+        if not trace.compared or len(trace.comparisons) < _LEAST_SHARE * shorter / (2 if differ else 1):
             raise InputError(
                 f"Only {len(trace.compared):,} of {count(len(trace.records), 'record')} of "
                 f"{trace.target.label or 'the target'} could be compared. "
@@ -247,11 +253,9 @@ def _outcome(traces: list[ComparedDumps], findings: list[Culprit], mode: str) ->
     notes = [f"Compared {count(compared, 'record')} by their {basis}."]
     if only_target or only_golden:
         notes[0] += f" {only_target:,} are only in the target, and {only_golden:,} only in the golden dump."
-    remarks = (leaf.distance.remark for t in traces for f in t.compared for leaf in f.outputs if leaf.distance)
-    if mode == "tensor" and (unread := [remark for remark in remarks if remark.startswith("statistics only")]):
+    distances = (leaf.distance for trace in traces for found in trace.compared for leaf in found.outputs)
+    if mode == "tensor" and (unread := [each.remark for each in distances if each and each.unread]):
         notes.append(f"{count(len(unread), 'output')} had {unread[0]}")
     largest = max((found.output_error or 0 for trace in traces for found in trace.compared), default=0)
     counts = {"mode": mode, "dumps": len(traces), "compared": compared, "largest_error": largest}
-    counts |= {"only_target": only_target, "only_golden": only_golden}
-    verdict = f"First difference: {findings[0].name}" if findings else "No call's results differ beyond rounding"
-    return Conclusion("compare", verdict, findings, notes, counts)
+    return notes, counts | {"only_target": only_target, "only_golden": only_golden}

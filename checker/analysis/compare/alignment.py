@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import pairwise
 
-from checker.analysis.timeline import arguments_of, elements, operation, tensors_of
-from checker.dump.model import Call, TensorSpec
+from bench_functions.traits import RELATED, operation
+from checker.analysis.timeline import arguments_of, elements
+from checker.dump.model import Call, TensorSpec, tensor_specs
 
 Pair = tuple[int, int]
 _WINDOW = 2048
 _NEAR = 32
-_RELATED = {"embedding": "gather", "indexselect": "gather", "addmm": "linear", "matmul": "linear"}
 
 
 def align(targets: Sequence[Call], goldens: Sequence[Call]) -> list[Pair]:
@@ -38,22 +38,23 @@ def _by_operation(call: Call) -> Hashable:
     if call.api.startswith(("Cell.", "Module.")):
         parts = call.name.split(".")
         is_gradient = "parameters_grad" in parts
-        return is_gradient, *parts[1 : parts.index("parameters_grad") - 1 if is_gradient else -2][-2:]
+        class_position = parts.index("parameters_grad") - 1 if is_gradient else -2
+        return is_gradient, *parts[1:class_position][-2:]
     name = operation(call.api)
-    return _RELATED.get(name, name)
+    return RELATED.get(name, name)
 
 
 def _by_sizes(call: Call) -> Hashable:
-    return _by_operation(call), *map(elements, tensors_of(call.outputs)[:1])
+    return _by_operation(call), *map(elements, tensor_specs(call.outputs)[:1])
 
 
 def _by_shapes(call: Call) -> Hashable:
-    shapes = sorted(spec.shape for spec in tensors_of(call.args, call.kwargs))
-    return _by_operation(call), *shapes, *(spec.shape for spec in tensors_of(call.outputs)[:1])
+    shapes = sorted(spec.shape for spec in tensor_specs((call.args, call.kwargs)))
+    return _by_operation(call), *shapes, *(spec.shape for spec in tensor_specs(call.outputs)[:1])
 
 
 def _by_result(call: Call) -> Hashable:
-    return _by_values(call, tensors_of(call.outputs)[:1])
+    return _by_values(call, tensor_specs(call.outputs)[:1])
 
 
 def _by_weight(call: Call) -> Hashable:

@@ -1,30 +1,24 @@
 """Decides, record by record, whether a difference was made there or only passed on."""
 
 import math
-import re
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
 
+from bench_functions.traits import Trait, has_trait, operation
+from bench_functions.trees import named_leaves
 from checker.analysis.compare.distance import Distance, distance
-from checker.analysis.timeline import Record, arguments_of, elements, gradients_of, operation
+from checker.analysis.timeline import Record, arguments_of, elements, gradients_of
 from checker.dump.dtypes import EPSILONS
-from checker.dump.model import Call, Dump, TensorSpec, Value, tensor_specs
+from checker.dump.model import Call, Dump, TensorSpec, tensor_specs
 
 # What honest kernels differ by on equal inputs: a few roundings of a half type, or a long float32 sum.
 _TOLERANCES = {"float64": 1e-6, "float32": 1e-4, "complex128": 1e-6, "complex64": 1e-4}
 _HALF_ROUNDINGS = 2.5
 _GROWTH = 10  # how much a call may magnify the error of its inputs
 _AGREE = 0.05  # inputs that are further apart are never said to agree
-_EXPONENTIAL = re.compile(r"exp$|softmax|entropy|attention|^(sin|cos|tan|sigmoid|pow)$")
-_DIVIDING = re.compile(r"div$|adam|^(log|rsqrt|reciprocal)$")
-# A rounding can move an element across a step of these, or of their gradient.
-_STEPS = re.compile(r"^(sign|floor|ceil|round|trunc|floordiv\w*|remainder|fmod|mod|multinomial|bernoulli)$")
-_STEPS_BACKWARD = re.compile(r"relu|max|min|abs|clamp|hard|threshold|topk|sort|median|l1")
-# msprobe records the gradient of their last step, which can have an argument's shape and still not be its gradient.
-_COMPOSITE = re.compile(r"entropy|loss|norm|attention|linear|softm|kldiv")
+_MOST_EXPONENTIAL, _MOST_DIVIDING = 100, 1e4  # the further growth that such calls are allowed
 
 
 @dataclass(slots=True)
@@ -52,27 +46,16 @@ class RecordPair:
     role: str = ""
 
 
-def slots(name: str, value: Value) -> Iterator[tuple[str, Any]]:
-    """The leaves of a value under msprobe's names for them: `input.0.1`."""
-    if type(value) is tuple or type(value) is dict:
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if type(item) is tuple or type(item) is dict:
-                yield from slots(f"{name}.{key}", item)
-            else:
-                yield f"{name}.{key}", item
-    elif value is not None:
-        yield name, value
-
-
 def tensor_slots(record: Record, outputs: bool) -> list[tuple[str, TensorSpec]]:
+    """Under msprobe's names for them: `input.0.1`."""
     call = record.call
     if outputs:
-        found = [*slots("output", gradients_of(call) if record.backward else call.outputs)]
+        trees = [("output", gradients_of(call) if record.backward else call.outputs)]
     elif record.backward:
-        found = [*slots("input", call.grad_outputs)]
+        trees = [("input", call.grad_outputs)]
     else:
-        found = [*slots("input", call.args), *slots("input", call.kwargs), *slots("parameters", call.parameters)]
-    return [(slot, spec) for slot, spec in found if type(spec) is TensorSpec]
+        trees = [("input", call.args), ("input", call.kwargs), ("parameters", call.parameters)]
+    return [leaf for name, tree in trees if tree for leaf in named_leaves(name, tree) if type(leaf[1]) is TensorSpec]
 
 
 def _pair(
@@ -87,8 +70,8 @@ def _pair(
     leaves = [TensorPair(slot, spec, None) for slot, spec in targets]
     tests = [lambda a, b: a.shape == b.shape, lambda a, b: sorted(a.shape) == sorted(b.shape)]
     for fits in (*tests, lambda a, b: in_order):
-        for leaf in leaves:
-            for index, (slot, spec) in spare.items() if leaf.golden is None else ():
+        for leaf in (leaf for leaf in leaves if leaf.golden is None):
+            for index, (slot, spec) in spare.items():
                 if fits(leaf.target, spec):
                     leaf.golden_slot, leaf.golden = slot, spec
                     del spare[index]
@@ -185,9 +168,10 @@ class Comparer:
         """Whether an output is further off than its inputs' noise explains."""
         if self._by_checksum:
             return True
-        name = operation(record.call.api)
-        limit = max(tolerance, noise and noise * _GROWTH * _steepness(record, name))
-        steps = _STEPS.search(name) or (record.backward and (record.is_module or _STEPS_BACKWARD.search(name)))
+        api = record.call.api
+        limit = max(tolerance, noise * _GROWTH * _steepness(record)) if noise else tolerance
+        steps_backward = record.backward and (record.is_module or has_trait(api, Trait.STEPS_BACKWARD))
+        steps = steps_backward or has_trait(api, Trait.STEPS)
         if noise and (steps or output.dtype not in EPSILONS):
             flips = 3 * max(math.sqrt(noise), 1 / math.sqrt(elements(output) or 1))
             self._recent.append(min(error, _AGREE) if found.error <= flips else 0.0)
@@ -212,38 +196,42 @@ def _tolerance(dtype: str) -> float:
 
 
 def _key(spec: TensorSpec) -> Hashable:
-    return spec.checksum if spec.min is None else (spec.min, spec.max) if spec.min == spec.min else "nan"
+    if spec.min is None:
+        return spec.checksum
+    return "nan" if math.isnan(spec.min) else (spec.min, spec.max)
 
 
 def _holds_true_gradients(call: Call) -> bool:
     wanted = [spec.shape for spec in tensor_specs(call.args) if spec.requires_grad]
     given = [spec.shape for spec in tensor_specs(call.grad_inputs)]
-    return wanted == given and not _COMPOSITE.search(operation(call.api))
+    return wanted == given and not has_trait(call.api, Trait.COMPOSITE)
 
 
-def _steepness(record: Record, name: str) -> float:
+def _steepness(record: Record) -> float:
     """How much more than other calls this one may magnify an error."""
     floats = [s for s in arguments_of(record.call) if s.dtype in EPSILONS and s.min is not None and s.max is not None]
     ranges = [(spec.min or 0.0, spec.max or 0.0) for spec in floats]
-    if record.is_module or _EXPONENTIAL.search(name):  # the absolute error of a large argument becomes a relative one
-        return max((1.0, *(min(high / 4, 100) for _, high in ranges if high > 0)))
-    if _DIVIDING.search(name) and (name != "div" or len(ranges) > 1):  # the smallest divisor decides, not the typical
-        for low, high in ranges[-1:]:
-            return 1e4 if low <= 0 <= high else min(max(high / low, low / high), 1e4)
+    api = record.call.api
+    if record.is_module or has_trait(api, Trait.EXPONENTIAL):
+        return max((1.0, *(min(high / 4, _MOST_EXPONENTIAL) for _, high in ranges if high > 0)))
+    by_a_scalar = operation(api) == "div" and len(ranges) == 1
+    if ranges and has_trait(api, Trait.DIVIDES) and not by_a_scalar:
+        low, high = ranges[-1]
+        return _MOST_DIVIDING if low <= 0 <= high else min(max(high / low, low / high), _MOST_DIVIDING)
     return 1.0
 
 
 def _significance(found: RecordPair, output: TensorSpec, gap: Distance) -> float:
     """A sum whose terms cancel, such as the gradient of a bias before a norm, is judged on the scale of its terms."""
-    record, name = found.record, operation(found.record.call.api)
+    record, api = found.record, found.record.call.api
     is_vector = sum(size > 1 for size in output.shape) <= 1
-    if not (is_vector if record.backward else name in ("sum", "mean")) or not gap.scale:
+    if not (is_vector if record.backward else has_trait(api, Trait.CANCELS)) or not gap.scale:
         return 1.0
     terms = max(record.inputs or record.outputs, key=elements)
     if not terms.norm or not elements(output) < elements(terms) or not 0 < terms.norm < math.inf:
         return 1.0
     # Of a parameter's gradient the terms are unknown, but they are those of the weight's gradient beside it.
     typical = terms.norm / math.sqrt(elements(output if record.inputs else terms))
-    if name == "mean" and not record.backward:
+    if operation(api) == "mean" and not record.backward:
         typical *= elements(output) / elements(terms)
     return min(1.0, gap.scale / typical)

@@ -11,6 +11,7 @@ from checker.errors import InputError
 
 # Summing float32 squares one after another loses about this much per element, and devices sum in different orders.
 _NORM_SLACK = 2e-10
+_SLACK_FROM, _MOST_SLACK = 2**16, 0.05  # shorter sums lose nothing that matters, and no sum is excused more
 
 
 @dataclass(slots=True)
@@ -22,6 +23,7 @@ class Distance:
     scale: float = 0.0
     metrics: tuple[float, ...] = ()  # msprobe's six, where the files were compared
     remark: str = ""
+    unread: bool = False  # a tensor's file could not be read, so its statistics were compared
 
 
 def distance(target: TensorSpec, golden: TensorSpec, folders: tuple[Path, Path], masks: bool) -> Distance | None:
@@ -37,7 +39,7 @@ def distance(target: TensorSpec, golden: TensorSpec, folders: tuple[Path, Path],
         except InputError as error:
             found = _by_statistics(target, golden, masked)
             if found:
-                found.remark = f"statistics only: {error}"
+                found.remark, found.unread = f"statistics only: {error}", True
             return found
     return _by_statistics(target, golden, masked)
 
@@ -63,5 +65,6 @@ def _by_statistics(target: TensorSpec, golden: TensorSpec, masked: bool) -> Dist
             scale = norm / math.sqrt(size)
             means = 0.0 if target.mean is None or golden.mean is None else abs(target.mean - golden.mean) / scale
             sums = max(abs(target.norm - golden.norm) / norm, means if math.isfinite(means) else 0.0)
-            error = max(sums - min(size * _NORM_SLACK * (size > 2**16), 0.05), 0.0)
+            slack = min(size * _NORM_SLACK, _MOST_SLACK) if size > _SLACK_FROM else 0.0
+            error = max(sums - slack, 0.0)
     return Distance(error, peak, scale)

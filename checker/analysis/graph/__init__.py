@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from checker.analysis.findings import SUMMARY_VERSION
+from checker.analysis.conclusion import Conclusion
 from checker.analysis.graph.dot import legend, to_dot, to_svg
 from checker.analysis.graph.folding import fold
 from checker.analysis.graph.from_dump import graph_of_dump
@@ -16,24 +16,15 @@ from checker.dump.model import Dump
 from checker.dump.reader import collector_paused
 from checker.dump.sources import open_dumps
 from checker.errors import InputError, OptionError
-from checker.reports.folder import SUMMARY, results_folder, write_json, writing
-from checker.reports.pages import write_page
+from checker.reports.folder import results_folder, writing
+from checker.reports.pages import write_answer
 from checker.reports.stored import find_results, read_results
-from checker.reports.text import count, one_line
+from checker.reports.text import count
 
 
 @dataclass
-class Drawing:
+class Drawing(Conclusion):
     graph: Graph  # before folding
-    verdict: str
-    folder: Path
-
-    @property
-    def found(self) -> bool:
-        return self.graph.first is not None
-
-    def text(self) -> str:
-        return "\n".join(map(one_line, (self.verdict, *self.graph.notes, f"Picture: {self.folder / 'graph.svg'}")))
 
 
 def draw_graph(
@@ -67,17 +58,17 @@ def draw_graph(
         shown = fold(graph, [expand] if isinstance(expand, str) else expand)
     first = graph.first
     verdict = f"First {first.status}: {first.name}" if first else f"Drew {count(len(graph.functions), 'function')}"
-    with results_folder(out, "graph", ("graph.dot", "graph.svg")) as (folder, _):
+    counts = {"functions": len(graph.functions), "drawn": len(shown.functions)}
+    with results_folder(out, "graph", ("graph.dot", "graph.svg")) as (folder, timestamp):
         dot = to_dot(shown)
         with writing(folder / "graph.dot") as file:
             file.write(dot)
         with writing(folder / "graph.svg") as file:
             file.write(to_svg(dot))
-        write_page(folder / "report.html", "graph.html", verdict=verdict, found=first is not None)
-        summary = {"version": SUMMARY_VERSION, "command": "graph", "found": first is not None, "verdict": verdict}
-        summary |= {"first": first and {"call": first.name, "kind": first.status}, "notes": legend(shown)}
-        write_json(folder / SUMMARY, summary | {"functions": len(graph.functions), "drawn": len(shown.functions)})
-    return Drawing(graph, verdict, folder)
+        details = {"first": first and {"call": first.name, "kind": first.status}, "notes": legend(shown), **counts}
+        write_answer(folder, "graph", timestamp, first is not None, verdict, details, "graph.html")
+    lines = [verdict, *graph.notes, f"Picture: {folder / 'graph.svg'}"]
+    return Drawing(verdict, [first] if first else [], graph.notes, counts, folder, lines, graph)
 
 
 def _graph_of_dumps(dumps: list[Dump], results: str | Path | None) -> Graph:

@@ -7,7 +7,9 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from bench_functions.trees import leaves
 from checker.dump.model import TensorSpec
+from checker.training.frameworks import named
 from checker.training.statistics import Statistics, of_array
 
 Port = tuple[Any, int]  # an autograd function and the number of one of its forward outputs
@@ -71,8 +73,6 @@ class _Torch(Autograd):
                         yield from filter(sys.modules["torch"].is_tensor, value if type(value) is tuple else [value])
 
     def describe(self, tensor: Any) -> TensorSpec:
-        from checker.training.frameworks import named
-
         torch = named("pytorch")
         with torch.quietly():
             (found,) = torch.fetch([torch.summarise(tensor)])
@@ -130,7 +130,7 @@ class _Paddle(Autograd):
 
     def listen(self, function: Any, hear: Callable[[list[Any], list[Any]], None]) -> Any:
         def hook(made: Sequence[Any], received: Sequence[Any]) -> Any:
-            hear(*([t for t in flat(side) if t._is_initialized()] for side in (made, received)))
+            hear(*([t for t in leaves(side) if t is not None and t._is_initialized()] for side in (made, received)))
             if any(isinstance(slot, (list, tuple)) for slot in made):
                 self._unhookable.add(function.name())
                 return [None] * len(made)  # the pass stops here, and is run again without this hook
@@ -161,10 +161,6 @@ class _Paddle(Autograd):
             for name, handle in self._hooks:
                 if name in self._unhookable:
                     handle.remove()
-
-
-def flat(values: Sequence[Any]) -> list[Any]:
-    return [x for value in values for x in (value if isinstance(value, (list, tuple)) else [value]) if x is not None]
 
 
 def _spec(dtype: str, shape: Sequence[int], found: Statistics, device: str) -> TensorSpec:

@@ -11,9 +11,13 @@ from checker.analysis.graph.model import Edge, Graph, Node, worst
 
 SMALL = 60  # functions that are drawn as they are
 LARGE = 240  # functions beyond which runs of unlike calls are folded too
-_GRAM = 4
-_NEIGHBOURS = 20
+_GRAM = 4  # functions in a row whose return suggests a period
+_PERIODS_TRIED = 12
+_MAX_NESTING = 8  # of the search for further repeats
+_NEIGHBOURS = 20  # functions that stay open on each side of a finding
+_BOXES = 30  # that unlike calls are folded into
 _MOST_FINDINGS = 3
+_MOST_EDGES = 3  # between a fold and one other function
 _LAYER = re.compile(r"(?:[^.]*\.)*?[0-9]+(?=\.|$)")
 
 
@@ -24,7 +28,7 @@ def fold(graph: Graph, expand: Sequence[str] = ()) -> Graph:
         return graph
     asked = {i for i, node in enumerate(nodes) if any(_matches(node, glob) for glob in expand)}
     firsts = {(node.status, node.function): i for i, node in reversed(list(enumerate(nodes)))}
-    findings = [i for status in ("overflow", "error", "warning") for (s, _), i in firsts.items() if s == status][::-1]
+    findings = [i for (status, _), i in firsts.items() if status in ("overflow", "error", "warning")]
     focus = {i for i, node in enumerate(nodes) if node is graph.first} | set(sorted(findings)[:_MOST_FINDINGS])
 
     numbers: dict[Hashable, int] = {}
@@ -38,7 +42,7 @@ def fold(graph: Graph, expand: Sequence[str] = ()) -> Graph:
                 folds[first : first + period] = [(run, period)] * period
     if folds.count(None) - len(asked) > LARGE:
         near = {i + offset for i in (0, len(nodes) - 1, *focus) for offset in range(-_NEIGHBOURS, _NEIGHBOURS + 1)}
-        size = len(nodes) // 30 + 1
+        size = len(nodes) // _BOXES + 1
         folds = [None if i in asked or i in near else (i // size, 0) for i in range(len(nodes))]
 
     standing: dict[Node, Node] = {}
@@ -47,7 +51,7 @@ def fold(graph: Graph, expand: Sequence[str] = ()) -> Graph:
         if key and len(members) > 1:
             standing |= dict.fromkeys(members, _folded(members, key[1]))
     functions = list(dict.fromkeys(standing.get(node, node) for node in nodes))
-    notes = ["Grey double boxes fold calls away; --expand GLOB opens a module or call."] * bool(standing)
+    notes = ["Grey double boxes fold calls away; --expand GLOB opens a module or call."] if standing else []
     return replace(graph, functions=functions, edges=_outer_edges(graph.edges, standing), notes=graph.notes + notes)
 
 
@@ -59,19 +63,19 @@ def repeats(keys: Sequence[int], start: int, end: int, depth: int = 0) -> Iterat
         gram = tuple(keys[index : index + _GRAM])
         distances[index - last.get(gram, index)] += 1
         last[gram] = index
-    best = (0, 0, 0)
-    for period in sorted(period for period, _ in distances.most_common(12) if period):
+    best, most_saved = (0, 0, 0), 0
+    for period in sorted(period for period, _ in distances.most_common(_PERIODS_TRIED) if period):
         index = start
         for equal, run in groupby(a == b for a, b in zip(keys[start:end], keys[start + period : end], strict=False)):
             length = sum(1 for _ in run)
-            if equal and length // period * period > best[0] // (best[2] or 1) * best[2]:
-                best = (length, index, period)
+            if equal and (saved := length - length % period) > most_saved:
+                best, most_saved = (length, index, period), saved
             index += length
     length, first, period = best
-    if length >= SMALL // 4 and depth < 8:
+    if length >= SMALL // 4 and depth < _MAX_NESTING:
         yield first, first + period + length, period
-        yield from repeats(keys, start, first + period, depth + 1) if period > LARGE // 2 else ()
-        yield from repeats(keys, start, first, depth + 1) if period <= LARGE // 2 else ()
+        # The first round stays open, so a long one is searched for repeats of its own.
+        yield from repeats(keys, start, first + period if period > LARGE // 2 else first, depth + 1)
         yield from repeats(keys, first + period + length, end, depth + 1)
 
 
@@ -101,7 +105,9 @@ def _outer_edges(edges: list[Edge], standing: dict[Node, Node]) -> list[Edge]:
         ends = standing.get(edge.consumer, edge.consumer), standing.get(edge.producer, edge.producer)
         if ends == (edge.consumer, edge.producer):
             kept.append(edge)
-        elif ends[0] is not ends[1] and edge.producer.function and (*ends, edge.name) not in seen and counts[ends] < 3:
+            continue
+        is_new = (*ends, edge.name) not in seen and counts[ends] < _MOST_EDGES
+        if is_new and ends[0] is not ends[1] and edge.producer.function:
             seen.add((*ends, edge.name))
             counts[ends] += 1
             kept.append(replace(edge, consumer=ends[0], producer=ends[1]))

@@ -6,9 +6,9 @@ from dataclasses import replace
 from checker.analysis.dataflow import Link, Provenance, fingerprint, trace
 from checker.analysis.graph.model import FINDINGS, Edge, Graph, Node, worst
 from checker.analysis.overflow import SearchedDump
-from checker.analysis.timeline import ancestors, arguments_of, tensors_of
+from checker.analysis.timeline import ancestors, arguments_of
 from checker.dump.dtypes import is_floating
-from checker.dump.model import Call, Dump, TensorSpec
+from checker.dump.model import Call, Dump, TensorSpec, tensor_specs
 from checker.dump.names import module_path
 from checker.dump.sites import read_parents
 from checker.errors import InputError
@@ -26,30 +26,31 @@ def graph_of_dump(search: SearchedDump, verdicts: Mapping[str, str]) -> Graph:
     if not drawn:
         graph.notes.append("The dump has no backward records, so every forward call is drawn.")
     statuses = dict(verdicts)
+    blamed, origin = search.explain(search.events[0]) if search.events else (None, None)
     for event in search.events:
-        record = (event is search.events[0] and search.explain(event)[0]) or search.records[event.index]
+        record = blamed if blamed and event is search.events[0] else search.records[event.index]
         status = "affected" if event.role == "follows" else "overflow"
         statuses[record.call.name] = worst(status, statuses.get(record.call.name, ""))
     nodes = {}
     for call in calls:
         status, parent = statuses.get(call.name, ""), parents.get(call.name)
         if not drawn or call.name in drawn or status in FINDINGS:
-            module = module_path(parent) or parent if parent else ""
-            shape = next((spec.shape for spec in tensors_of(call.outputs)), ())
+            module = (module_path(parent) or parent) if parent else ""
+            shape = next((spec.shape for spec in tensor_specs(call.outputs)), ())
             nodes[call.name] = Node(call.name, call.api, module, status, shape)
     graph.functions = list(nodes.values())
-    origin = search.events and search.explain(search.events[0])[1].call
-    graph.first = nodes.get(origin or "") or next((node for node in graph.functions if node.status in FINDINGS), None)
+    graph.first = next((node for node in graph.functions if node.status in FINDINGS), None)
+    if origin:
+        graph.first = nodes.get(origin.call, graph.first)
 
     parameters = _Parameters(dump, parents)
     leaves: dict[str, Node] = {}
-    for call in calls:
-        consumer = nodes.get(call.name)
-        for slot, (spec, link) in enumerate(zip(arguments_of(call), links[call.name], strict=True) if consumer else ()):
-            assert consumer
+    for call in (call for call in calls if call.name in nodes):
+        consumer = nodes[call.name]
+        for slot, (spec, link) in enumerate(zip(arguments_of(call), links[call.name], strict=True)):
             if link and (producer := nodes.get(link.source.call.name)):
                 source = link.source
-                arriving = [each for each in tensors_of(source.call.grad_outputs) if each.shape == source.spec.shape]
+                arriving = [each for each in tensor_specs(source.call.grad_outputs) if each.shape == source.spec.shape]
                 gradient = arriving[min(source.slot, len(arriving) - 1)] if arriving else None
                 name, provenance = f"{source.call.name} output {source.slot}", link.provenance
             else:
@@ -75,8 +76,9 @@ def _differentiated(calls: list[Call], links: Mapping[str, list[Link | None]]) -
     downstream = set(drawn)
     for call in calls:
         makers = (link.source.call.name for link in links[call.name] if link)
-        if any(is_floating(spec.dtype) and spec.requires_grad is not False for spec in tensors_of(call.outputs)):
-            downstream.update([call.name] if downstream.intersection(makers) else ())
+        floats = (spec for spec in tensor_specs(call.outputs) if is_floating(spec.dtype))
+        if any(spec.requires_grad is not False for spec in floats) and not downstream.isdisjoint(makers):
+            downstream.add(call.name)
     for call in reversed(calls):
         if call.name in drawn:
             drawn.update(downstream.intersection(link.source.call.name for link in links[call.name] if link))
@@ -86,7 +88,7 @@ def _differentiated(calls: list[Call], links: Mapping[str, list[Link | None]]) -
 def _gradient_of(call: Call, slot: int) -> TensorSpec | None:
     if call.leaf_gradients is not None:
         return call.leaf_gradients[slot] if slot < len(call.leaf_gradients) else None
-    arguments, gradients = arguments_of(call), tensors_of(call.grad_inputs)
+    arguments, gradients = arguments_of(call), tensor_specs(call.grad_inputs)
     spec = arguments[slot]
     rivals = [other for other in arguments if other.shape == spec.shape and other.requires_grad is not False]
     fitting = [gradient for gradient in gradients if gradient.shape == spec.shape]
@@ -105,14 +107,14 @@ class _Parameters:
             owner, is_gradient, _ = module.name.partition(".parameters_grad")
             path = ".".join(owner.split(".")[1 : -1 if is_gradient else -2])
             for name, value in (module.parameters or {}).items():
-                for spec in tensors_of(value):
+                for spec in tensor_specs(value):
                     if is_gradient:
                         self._gradients[f"{path}.{name}".lstrip(".")] = spec
                     else:
                         self._names[module.name, fingerprint(spec), spec.requires_grad] = f"{path}.{name}".lstrip(".")
 
     def find(self, call: Call, spec: TensorSpec) -> tuple[str, TensorSpec | None] | None:
-        for module in ancestors(call.name, self._parents) if self._names else ():
+        for module in ancestors(call.name, self._parents):
             if name := self._names.get((module, fingerprint(spec), spec.requires_grad)):
                 return name, self._gradients.get(name)
         return None

@@ -11,7 +11,8 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from checker.analysis.graph.autograd import Autograd, flat
+from bench_functions.trees import leaves_of
+from checker.analysis.graph.autograd import Autograd
 from checker.analysis.graph.model import Edge, Graph, Node
 from checker.analysis.overflow.search import MASK, symptoms, symptoms_of
 from checker.dump.model import TensorSpec
@@ -48,13 +49,13 @@ def graph_of_tensor(autograd: Autograd, output: Any, model: Any, gradients: bool
 
     leaves = {key: tensor for (key, _), tensor in tensors.items() if key in nodes and not nodes[key].function}
     with ExitStack() as hooks:
-        for function in functions if gradients else ():
-            if handle := autograd.listen(function, partial(hear, autograd.key(function))):
-                hooks.callback(handle.remove)
         try:
-            results = autograd.run_backward(output, list(leaves.values())) if gradients else ()
-            for key, gradient in zip(leaves, results, strict=False):
-                hear(key, [], [gradient])
+            if gradients:
+                for function in functions:
+                    if handle := autograd.listen(function, partial(hear, autograd.key(function))):
+                        hooks.callback(handle.remove)
+                for key, gradient in zip(leaves, autograd.run_backward(output, list(leaves.values())), strict=True):
+                    hear(key, [], [gradient])
         except Exception as error:  # Paddle raises many types
             graph.notes.append(f"No gradients are shown. Draw before backward(), or retain the graph ({error!s:.80}).")
 
@@ -100,7 +101,8 @@ def _mark_overflow(graph: Graph, heard: dict[Node, list[list[Any]]]) -> None:
     spoiled = {edge.producer for edge in graph.edges if edge.value and symptoms(edge.value) & ~MASK}
     candidates = [edge.producer for edge in graph.edges if edge.producer in spoiled and not edge.producer.function]
     candidates += [node for node in graph.functions if node in spoiled]
-    candidates += [node for node in reversed(graph.functions) if symptoms_of(flat(heard.get(node, [[]])[0]))]
+    made = {node: leaves_of(TensorSpec, sides[0]) for node, sides in heard.items()}
+    candidates += [node for node in reversed(graph.functions) if symptoms_of(made.get(node, ()))]
     for node in candidates:
         node.status = "affected"
     if candidates:

@@ -5,17 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from bench_functions.traits import is_communication
+from checker.analysis.conclusion import Conclusion
 from checker.analysis.dataflow import makers_of_gradient
-from checker.analysis.findings import MOST_FINDINGS, Conclusion, Culprit, Plot, add_sites, describe_tensors
+from checker.analysis.findings import MOST_FINDINGS, Culprit, Plot, add_sites, conclude, describe_tensors
 from checker.analysis.overflow.search import FLAG, NAN, Event, OverflowSearch, in_words, kind_of, symptoms_of
-from checker.analysis.timeline import (
-    Record,
-    arguments_of,
-    hides_gradient,
-    is_communication,
-    place_among_ranks,
-    timeline,
-)
+from checker.analysis.timeline import Record, arguments_of, hides_gradient, place_among_ranks, timeline
 from checker.dump.model import Dump
 from checker.dump.reader import collector_paused
 from checker.dump.sources import Source, open_dumps
@@ -29,6 +24,7 @@ if TYPE_CHECKING:
     from checker.workers.pool import WorkerPool
 
 _COLUMNS = ("Name", "Role", "Symptom", "Inputs", "Outputs")
+_LARGEST_PLOTTED = 3e38  # a mask at the end of float32's range would flatten the rest of the plot
 
 
 def find_overflow(
@@ -58,12 +54,11 @@ def find_overflow(
     records = sum(len(trace.records) for trace in traces)
     verdict = f"First overflow: {findings[0].name}" if findings else f"No overflow in {count(records, 'record')}"
     counts = {"dumps": len(traces), "records": records, "affected": sum(len(trace.events) for trace in hit)}
-    outcome = Conclusion("overflow", verdict, findings, notes, counts)
     with results_folder(out, "overflow") as (folder, timestamp):
         table = folder / f"overflow_result_{timestamp}.csv"
         write_csv(table, _COLUMNS, (row for trace in hit for row in trace.rows()))
-        outcome.write(folder, table, (trace.plot() for trace in hit or traces), "Largest magnitude among the results")
-    return outcome
+        plots, axis = (trace.plot() for trace in hit or traces), "Largest magnitude among the results"
+        return conclude("overflow", timestamp, verdict, findings, notes, counts, table, plots, axis)
 
 
 class SearchedDump:
@@ -100,15 +95,7 @@ class SearchedDump:
             blamed = None
             message = f"It sent finite values and received {what}: from another rank, or by summing over the ranks."
         else:
-            held = symptoms_of(arguments_of(record.call))
-            inputs = "finite gradients" if record.backward else "inputs" if held else "finite inputs"
-            message = f"It turned {inputs} into {what}" + (
-                ", as saturation mode does" * (kind_of(event.bits) == "saturation")
-            )
-            if held:
-                message += f". Its arguments held {in_words(held)}, which looked deliberate"
-                message += "; a row that is masked throughout does this" * bool(event.bits & NAN)
-            message += "."
+            message = _explain_origin(record, event.bits)
         shown = blamed or record
         finding = Culprit.at(self.dump, shown, kind_of(event.bits), message)
         if shown.backward and shown.call.forward_position is not None:
@@ -143,8 +130,9 @@ class SearchedDump:
             return f"none of the {count(more, 'later record')} shows it" if more else "the dump ends here"
         names = ", ".join(record.name for record in later[:3])
         text = f"it spread to {count(len(later), 'later record')}: {names}{', ...' if later[3:] else ''}"
-        losses = [r for r in later if not r.backward and r.call.grad_outputs and [s.shape for s in r.outputs] == [()]]
-        text += f"; it reached the loss ({losses[-1].call.name})" if losses else ""
+        differentiated = (record for record in later if not record.backward and record.call.grad_outputs)
+        if losses := [record for record in differentiated if [spec.shape for spec in record.outputs] == [()]]:
+            text += f"; it reached the loss ({losses[-1].call.name})"
         gradients = sum(record.backward for record in later)
         return text + (f"; {gradients:,} of them are backward records" if gradients else "; no gradient shows it")
 
@@ -161,10 +149,23 @@ class SearchedDump:
             if kind_of(affected.get(index, FLAG)) in ("nan", "infinity"):
                 return math.inf
             extremes = (x for s in record.outputs if s.dtype != "bool" for x in s.finite_range or (s.min, s.max))
-            return max((abs(x) for x in extremes if x is not None and abs(x) < 3e38), default=None)
+            return max((abs(x) for x in extremes if x is not None and abs(x) < _LARGEST_PLOTTED), default=None)
 
         marked = self.records[self.events[0].index] if self.events else None
         return Plot(self.dump.label, self.records, (magnitude(*each) for each in enumerate(self.records)), marked)
+
+
+def _explain_origin(record: Record, bits: int) -> str:
+    held = symptoms_of(arguments_of(record.call))
+    inputs = "finite gradients" if record.backward else "inputs" if held else "finite inputs"
+    message = f"It turned {inputs} into {in_words(bits)}"
+    if kind_of(bits) == "saturation":
+        message += ", as saturation mode does"
+    if held:
+        message += f". Its arguments held {in_words(held)}, which looked deliberate"
+        if bits & NAN:
+            message += "; a row that is masked throughout does this"
+    return message + "."
 
 
 def _origins(hit: list[SearchedDump]) -> list[tuple[SearchedDump, Record | None, Culprit]]:

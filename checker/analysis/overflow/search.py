@@ -1,24 +1,15 @@
 """Tells the NaN and infinities that a call made from those that it was handed or told to write."""
 
 import math
-import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from bench_functions.trees import map_leaves
-from checker.analysis.timeline import (
-    Record,
-    arguments_of,
-    elements,
-    is_communication,
-    is_uninitialised,
-    operation,
-    tensors_of,
-)
+from bench_functions.traits import Trait, has_trait, is_communication, operation
+from bench_functions.trees import leaves
+from checker.analysis.timeline import Record, arguments_of, elements
 from checker.dump.dtypes import FLOAT_MAXIMA
 from checker.dump.masks import MASK_LEVEL
-from checker.dump.model import Call, TensorSpec
+from checker.dump.model import Call, TensorSpec, tensor_specs
 
 # Bits. HIGH and LOW are the dtype's largest and smallest finite values, where saturation mode stops.
 NAN, POSITIVE, NEGATIVE, HIGH, LOW, FLAG = 1, 2, 4, 8, 16, 32
@@ -33,12 +24,8 @@ _WORDS = {
 }
 # Tensors are scaled to float8's maximum on purpose.
 _SATURATING = {dtype: FLOAT_MAXIMA[dtype] for dtype in ("float16", "bfloat16", "float32")}
-_WRITES_CONSTANTS = re.compile(r"fill|full|where|pad|setitem|scatter|put|tensor|clamp|threshold|^m(ax|in)imum$")
-_OVERWRITES = re.compile(
-    r"^(copy|inplacecopy|fill|zero|setitem|uniform|normal|bernoulli|random|exponential|assign)$|like$"
-)
-_RECEIVES = re.compile(r"^(allgather|reducescatter|scatter|i?recv|alltoall)")
-_NEGATES = ("neg", "abs", "sub", "rsub", "square", "pow", "norm")
+_LOWEST_MAXIMUM = min(_SATURATING.values())
+_NEARLY = 0.999  # of the dtype's maximum: a constant that a model means as "the largest value"
 
 
 def symptoms(spec: TensorSpec) -> int:
@@ -48,7 +35,7 @@ def symptoms(spec: TensorSpec) -> int:
         return 0
     if low != low or high != high:
         return NAN
-    if low > -65504 and high < 65504:
+    if low > -_LOWEST_MAXIMUM and high < _LOWEST_MAXIMUM:
         return NAN if spec.norm != spec.norm else 0  # some kernels leave NaN out of a maximum
     limit = _SATURATING.get(spec.dtype, math.inf)
     found = POSITIVE if high == math.inf else HIGH if high == limit else 0
@@ -67,9 +54,8 @@ def in_words(bits: int) -> str:
 
 
 def kind_of(bits: int) -> str:
-    return (
-        "nan" if bits & NAN else "infinity" if bits & (POSITIVE | NEGATIVE) else "flag" if bits & FLAG else "saturation"
-    )
+    kinds = {NAN: "nan", POSITIVE | NEGATIVE: "infinity", FLAG: "flag"}
+    return next((kind for mask, kind in kinds.items() if bits & mask), "saturation")
 
 
 @dataclass(slots=True)
@@ -92,11 +78,6 @@ class OverflowSearch:
         self._spread = 0  # what the events so far have made, as far as no mask holds the same
         self._spoiled: set[Hashable] = set()
 
-    def overflows(self, call: Call, direction: str) -> bool:
-        """For a step that is still running: whether this API call's record is one to look at."""
-        event = self.add(Record(call, direction == "backward", False, self._count))
-        return event is not None and event.role != "follows"
-
     def add(self, record: Record) -> Event | None:
         self._count += 1
         self._has_apis |= not record.is_module
@@ -116,7 +97,7 @@ class OverflowSearch:
         if not symptoms_of(outputs):
             return record.direction in record.call.flagged
         if record.backward:
-            inputs = inputs + arguments_of(record.call) + tensors_of(record.call.outputs)
+            inputs = inputs + arguments_of(record.call) + tensor_specs(record.call.outputs)
         return any(bits & self._spread or _key(spec) in self._spoiled for spec in inputs if (bits := symptoms(spec)))
 
     def _judge(self, record: Record, inputs: list[TensorSpec], outputs: list[TensorSpec]) -> tuple[str, int]:
@@ -125,7 +106,7 @@ class OverflowSearch:
             return "origin", FLAG
         if record.backward:  # no gradient is infinite on purpose
             return ("arrival", given) if given else ("origin", made)
-        if not record.is_module and is_uninitialised(record.call.api):
+        if not record.is_module and has_trait(record.call.api, Trait.UNINITIALISED):
             self._deliberate |= NAN | POSITIVE
         if not given and not made and not _holds_floor(outputs):
             return "origin", 0
@@ -146,19 +127,25 @@ class OverflowSearch:
             return "origin", made  # whatever was meant earlier, a loss is not meant to be infinite
         self._deliberate |= made & meant
         new = made & ~meant & ~(given & self._deliberate) if not given & NAN else 0
-        self.masks += bool(made) and not new
+        if made and not new:
+            self.masks += 1
         return "origin", new
 
     def _meant(self, record: Record, inputs: list[TensorSpec], outputs: list[TensorSpec], given: int) -> int:
         """The symptoms that this forward call may show without having overflowed."""
-        name, scalars = operation(record.call.api), _scalars(record.call)
+        api, name = record.call.api, operation(record.call.api)
+        scalars = [leaf for leaf in leaves((record.call.args, record.call.kwargs)) if type(leaf) in (int, float)]
         meant = HIGH | LOW if name == "nantonum" else 0
-        if _WRITES_CONSTANTS.search(name):
+        if has_trait(api, Trait.WRITES_CONSTANTS):
             constants = [*scalars, *(spec.max for spec in inputs if spec.max is not None and spec.min == spec.max)]
             limit = min((FLOAT_MAXIMA.get(spec.dtype, math.inf) for spec in outputs), default=math.inf)
-            meant |= (POSITIVE | HIGH) * any(value >= 0.999 * limit for value in constants)
-            meant |= MASK * any(value <= MASK_LEVEL for value in constants)
-            meant |= NAN * any(value != value for value in scalars)
+            if any(value >= _NEARLY * limit for value in constants):
+                meant |= POSITIVE | HIGH
+            if any(value <= MASK_LEVEL for value in constants):
+                meant |= MASK
+            if any(value != value for value in scalars):
+                meant |= NAN
+        # Models make a mask from zeros and ones, by a large factor or by a logarithm.
         are_switches = all((spec.min, spec.max) in ((0, 1), (1, 1), (-1, 0)) for spec in inputs)
         if (
             any(self._is_mask(spec) for spec in inputs)
@@ -169,7 +156,8 @@ class OverflowSearch:
             meant |= MASK
         if meant & MASK:
             self._mask_floors.update(spec.min for spec in outputs if (spec.min or 0) <= MASK_LEVEL)
-        if given & MASK and (name in _NEGATES or (name in ("mul", "div") and min(scalars, default=0) < 0)):
+        negates = has_trait(api, Trait.NEGATES) or (has_trait(api, Trait.SCALES) and min(scalars, default=0) < 0)
+        if given & MASK and negates:
             meant |= POSITIVE | HIGH
         return meant | (self._deliberate if record.is_module else 0)
 
@@ -188,16 +176,10 @@ def _holds_floor(specs: Sequence[TensorSpec]) -> bool:
     return any(spec.min is not None and spec.min <= MASK_LEVEL for spec in specs)
 
 
-def _scalars(call: Call) -> list[float]:
-    leaves: list[Any] = []
-    map_leaves(leaves.append, (call.args, call.kwargs))
-    return [leaf for leaf in leaves if type(leaf) in (int, float)]
-
-
 def _buffer(call: Call) -> TensorSpec | None:
     """The argument that a call writes into or takes only the shape of: what it held before says nothing."""
-    pattern = _RECEIVES if is_communication(call.api) else _OVERWRITES
-    buffer = call.args[0] if call.args and pattern.search(operation(call.api)) else call.kwargs.get("out")
+    trait = Trait.RECEIVES if is_communication(call.api) else Trait.OVERWRITES
+    buffer = call.args[0] if call.args and has_trait(call.api, trait) else call.kwargs.get("out")
     return buffer if isinstance(buffer, TensorSpec) else None
 
 
