@@ -81,9 +81,7 @@ def device_within(offered: str, asked: str) -> str:
     ours, theirs = Options(device=offered), Options(device=asked)
     if asked in ("auto", ours.device_type):
         return offered
-    among_ours = theirs.device_type == ours.device_type and set(theirs.device_ids) <= set(
-        ours.device_ids or theirs.device_ids
-    )
-    if offered == "auto" or asked == "cpu" or among_ours:
+    has_those_ids = not ours.device_ids or set(theirs.device_ids) <= set(ours.device_ids)
+    if offered == "auto" or asked == "cpu" or (theirs.device_type == ours.device_type and has_those_ids):
         return asked
     raise OptionError(f"this service runs on {offered}, so a job cannot have the device {asked}")

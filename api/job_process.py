@@ -15,16 +15,18 @@ from typing import Any
 from checker.errors import ApicheckError
 from checker.plan.case import Task
 from checker.records import Environment
+from checker.workers.pool import WorkerPool
 
 from .work import carry_out
 
 _BATCH = 1024  # the most cases of one job that the server holds
 
 
-class BorrowedPool:
-    """What `check` uses of a WorkerPool, forwarded to the server's."""
+class BorrowedPool(WorkerPool):
+    """Has the server's workers do the work, and so starts none of its own."""
 
     def __init__(self, connection: Connection) -> None:
+        super().__init__()
         self._connection = connection
 
     def warm(self, framework: str, device: str = "auto") -> Environment:
@@ -36,8 +38,14 @@ class BorrowedPool:
             batch = longest_first[start : start + _BATCH]
             # Pickled one by one, so that the server can answer requests between them.
             self._connection.send(("run", [pickle.dumps(tasks[index]) for index in batch]))
-            while (item := self._ask("next")) is not StopIteration:
-                yield item and (batch[item[0]], item[1])
+            left = len(batch)
+            while left:
+                finished = self._ask("next")  # None while the server waits
+                if finished is None:
+                    yield None
+                else:
+                    left -= 1
+                    yield batch[finished[0]], finished[1]
 
     def _ask(self, *request: str) -> Any:
         self._connection.send(request)
@@ -60,15 +68,14 @@ def main() -> None:
     for module in ("checker.reports.files", "checker.reports.journal"):  # `check` would load them in the first job
         import_module(module)
     connection = Connection(int(sys.argv[1]))
+    pool = BorrowedPool(connection)
     with suppress(EOFError, OSError):
         while True:
             order = connection.recv()
             connection.send(("began",))
             outcome: Any
             try:
-                outcome = carry_out(
-                    order, BorrowedPool(connection), lambda *calls: connection.send(("progress", *calls))
-                )
+                outcome = carry_out(order, pool, lambda done, total: connection.send(("progress", done, total)))
             except (ApicheckError, OSError) as error:
                 outcome = error
             except Exception:

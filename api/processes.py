@@ -62,7 +62,7 @@ class _Process:
                         running.close()
                         running = pool.run([pickle.loads(task) for task in tasks])
                     case ("next",):
-                        self._answer(next, running, StopIteration)
+                        self._answer(next, running)
                     case "ended", outcome:
                         return outcome
         except (EOFError, OSError):

@@ -200,8 +200,9 @@ class Scheduler:
         seconds = (job.finished - job.created).total_seconds()
         metrics.FINISHED.labels(job.kind, state).inc()
         metrics.JOB_SECONDS.observe(seconds)
-        for status, calls in job.result.counts.items() if job.result else ():
-            metrics.CALLS.labels(status).inc(calls)
+        if job.result:
+            for status, calls in job.result.counts.items():
+                metrics.CALLS.labels(status).inc(calls)
         log.info("job %s %s after %.1f s%s", job.id, state, seconds, f": {job.error}" if error else "")
 
     async def _save(self, entry: _Entry) -> None:

@@ -16,6 +16,7 @@ from checker.errors import InputError, LimitError
 
 FIELDS = ("file", "golden")
 STALL_SECONDS = 60
+_LONGEST_NAME = 60  # characters of up to four bytes each, within a file name's 255 bytes
 
 
 def free_space(folder: Path) -> int:
@@ -85,7 +86,8 @@ class _Parts:
                 f"unexpected form field {field[:50]!r}: send one `file`, and one `golden` to compare it with; "
                 "options go in the query"
             )
-        self.names[field] = re.sub(r"[^\w.+-]", "_", re.split(r"[/\\]", filename)[-1])[-60:].lstrip(".") or "dump"
+        plain = re.sub(r"[^\w.+-]", "_", re.split(r"[/\\]", filename)[-1])
+        self.names[field] = plain[-_LONGEST_NAME:].lstrip(".") or "dump"
         (self.folder / field).mkdir(parents=True)
         self.file = self.open_files.enter_context((self.folder / field / self.names[field]).open("wb"))
 

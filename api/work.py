@@ -10,10 +10,11 @@ from typing import Any
 
 from checker.dump.archives import archive_kind, unpack
 from checker.dump.sources import open_dumps
-from checker.errors import ApicheckError, OutputError
+from checker.errors import ApicheckError, ResumeError
 from checker.pipeline import check
 from checker.reports.folder import SUMMARY
 from checker.reports.summary import summarise
+from checker.workers.pool import WorkerPool
 
 from .results import file_names, sync
 
@@ -35,7 +36,7 @@ class Order:
         return self.folder / "scratch"
 
 
-def carry_out(order: Order, pool: Any, on_progress: Callable[[int, int], None]) -> dict[str, Any]:
+def carry_out(order: Order, pool: WorkerPool, on_progress: Callable[[int, int], None]) -> dict[str, Any]:
     """Returns the fields of the job's `JobResult`; for an inspection, the number of calls."""
     results = order.folder / "results"
     with _unpacked(order) as dumps:
@@ -56,19 +57,17 @@ def carry_out(order: Order, pool: Any, on_progress: Callable[[int, int], None]) 
 
 
 def _check(dump: Path, results: Path, **arguments: Any) -> dict[str, Any]:
-    resuming = results.exists()
     try:
-        summary = summarise(check(dump, results, resume=True, **arguments))
-    except OutputError:
-        if not resuming:
-            raise
-        shutil.rmtree(results)  # a framework was upgraded or the dump changed since the first part ran
-        return _check(dump, results, **arguments)
+        run = check(dump, results, resume=True, **arguments)
+    except ResumeError:  # a framework was upgraded or the dump changed since the first part ran
+        shutil.rmtree(results)
+        run = check(dump, results, **arguments)
+    summary = summarise(run)
     counts = {status.value: calls for status, calls in summary.counts.items()}
     return {"exit_status": summary.exit_status, "verdict": summary.verdict, "counts": counts, "tested": summary.device}
 
 
-def _analyse(order: Order, dumps: list[Path], results: Path, pool: Any) -> bool:
+def _analyse(order: Order, dumps: list[Path], results: Path, pool: WorkerPool) -> bool:
     if order.action == "overflow":
         from checker.analysis.overflow import find_overflow
 
@@ -83,11 +82,9 @@ def _analyse(order: Order, dumps: list[Path], results: Path, pool: Any) -> bool:
 
 
 def _unpacked_limit(dump: Path, order: Order) -> int:
-    return (
-        order.max_unpacked
-        if dump.is_dir()
-        else min(order.max_unpacked, ANY_RATIO_BELOW + MAX_RATIO * dump.stat().st_size)
-    )
+    if dump.is_dir():
+        return order.max_unpacked
+    return min(order.max_unpacked, ANY_RATIO_BELOW + MAX_RATIO * dump.stat().st_size)
 
 
 @contextmanager

@@ -22,7 +22,11 @@ class DeviceError(ApicheckError):
 
 
 class OutputError(ApicheckError):
-    """The results cannot be written, or an earlier run cannot be resumed."""
+    """The results cannot be written."""
+
+
+class ResumeError(OutputError):
+    """What the results folder holds of an earlier run is of no use to this one."""
 
 
 class Cancelled(ApicheckError):

@@ -124,10 +124,10 @@ def _compare(a: Rank, b: Rank) -> Iterator[SettingRow]:
 
 
 def _changed(
-    a: Mapping[str, Any], b: Mapping[str, Any], plain: Callable[[str], str] = str, is_text: bool = False
+    a: Mapping[Any, str], b: Mapping[Any, str], plain: Callable[[str], str] = str, is_text: bool = False
 ) -> Iterator[tuple[str, Any, Any]]:
     for ours, theirs in pair_up(a, b, str, plain):
-        x, y = ABSENT if ours is None else a[ours], ABSENT if theirs is None else b[theirs]
+        x, y = a.get(ours, ABSENT), b.get(theirs, ABSENT)
         if x != y and (is_text or _meaning(x) != _meaning(y)):
             yield " / ".join(dict.fromkeys(filter(None, (ours, theirs)))), x, y
 
@@ -185,16 +185,13 @@ def _hyperparameters(a: Rank, b: Rank) -> Iterator[SettingRow]:
         yield SettingRow(level, "hyperparameter", label, *values)
 
 
-def _tensors(area: str, a: dict[str, Tensor], b: dict[str, Tensor]) -> Iterator[SettingRow]:
+def _tensors(area: str, a: dict[Any, Tensor], b: dict[Any, Tensor]) -> Iterator[SettingRow]:
     def describe(tensor: Tensor | None) -> str:
         if tensor is None:
             return "(missing)"
         return f"{tensor.dtype}{tensor.shape} norm {tensor.norm:.7g} mean {tensor.mean:.4g} #{tensor.digest[:6]}"
 
-    pairs = [
-        (ours or theirs or "", a.get(ours or ""), b.get(theirs or ""))
-        for ours, theirs in pair_up(a, b, str, plain_name)
-    ]
+    pairs = [(str(ours or theirs), a.get(ours), b.get(theirs)) for ours, theirs in pair_up(a, b, str, plain_name)]
     changed = [
         (name, x, y)
         for name, x, y in pairs

@@ -18,6 +18,8 @@ MOST_FINDINGS = 20
 _MOST_TENSORS = 6
 _MOST_PLOTS = 16
 _WIDTH, _HEIGHT = 1000, 200
+_MARGIN = 16  # beyond the axis, where 0 and what is not finite are drawn
+_MOST_DECADES, _MOST_TICKS = 48, 6
 
 
 @dataclass
@@ -79,17 +81,17 @@ class Plot:
                 columns[x] = (value, record)
         powers = [math.log10(value) for value, _ in columns.values() if 0 < value < math.inf] or [0]
         top = math.floor(max(powers)) + 1
-        bottom = max(math.floor(min(powers)), top - 48)
+        bottom = max(math.floor(min(powers)), top - _MOST_DECADES)
 
         def height(value: float) -> float:
             if not 0 < value < math.inf:
-                return -16 if value else _HEIGHT + 16
+                return -_MARGIN if value else _HEIGHT + _MARGIN
             return round(_HEIGHT * min(1, (top - math.log10(value)) / (top - bottom)), 1)
 
         self.points = [(x, height(value), record, f"{value:.3g}") for x, (value, record) in columns.items()]
-        every = math.ceil((top - bottom) / 6)
+        every = math.ceil((top - bottom) / _MOST_TICKS)
         self.ticks = [(_HEIGHT * (top - p) / (top - bottom), f"1e{p}") for p in range(top, bottom - 1, -every)]
-        self.ticks += [(-16, "NaN, inf"), (_HEIGHT + 16, "0")]
+        self.ticks += [(-_MARGIN, "NaN, inf"), (_HEIGHT + _MARGIN, "0")]
         self.marked = marked and (round(records.index(marked) * scale), marked.name)
 
 

@@ -59,8 +59,7 @@ def execute(args: argparse.Namespace) -> int:
     if not found:
         bare = {str(row["api"]).partition(".")[2] for row in rows}
         near = [name for search in args.search for name in get_close_matches(search.split(".", 1)[-1], bare)]
-        summary = (
-            f"No API matches.{' Similar: ' + ', '.join(near) + '.' if near else ''} Add your own with --reference."
-        )
+        similar = f" Similar: {', '.join(near)}." if near else ""
+        summary = f"No API matches.{similar} Add your own with --reference."
     print(one_line(summary), file=sys.stderr)
     return 0

@@ -23,7 +23,9 @@ def execute(args: argparse.Namespace) -> int:
         write_diff(diff, args.out)
     lines: list[str] = []
     for side, run in diff.runs.items():
-        lines += filter(None, (f"{side}: {run['results']}", run["device"] and f"   {run['device']}"))
+        lines.append(f"{side}: {run['results']}")
+        if run["device"]:
+            lines.append(f"   {run['device']}")
     for kind, apis in diff.changes.items():
         lines += ["", f"{kind.value.capitalize()}:"]
         for api, (first, *rest) in list(apis.items())[:_MOST_APIS]:

@@ -179,7 +179,7 @@ class Records:
             gradients = self.decoder.sequence(leaves)
             if not all(gradient is None or isinstance(gradient, TensorSpec) for gradient in gradients):
                 raise OddValue("leaf_gradients holds something other than tensors")
-            tensors = sum(1 for _ in tensor_specs((call.args, call.kwargs)))
+            tensors = len(tensor_specs((call.args, call.kwargs)))
             if call.forward_position is not None and call.problem is None and tensors != len(gradients):
                 raise OddValue(f"leaf_gradients has {len(gradients)} entries for {tensors} tensors")
             call.leaf_gradients = gradients
@@ -203,7 +203,8 @@ def _forget_missing_files(specs: list[TensorSpec], folder: Path) -> None:
 
 
 def _folder_number(kind: str, path: Path) -> int | None:
-    for folder in Path(os.path.abspath(path)).parts[-2:-4:-1]:
+    rank_folder = Path(os.path.abspath(path)).parent
+    for folder in (rank_folder.name, rank_folder.parent.name):
         if number := re.fullmatch(kind + "_?([0-9]{1,9})", folder, re.IGNORECASE):
             return int(number[1])
     return None

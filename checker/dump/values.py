@@ -41,7 +41,7 @@ class Decoder:
     def value(self, encoded: Any, depth: int = 0) -> Value:
         if depth > MAX_NESTING:
             raise OddValue(f"values are nested more than {MAX_NESTING} deep")
-        if type(encoded) is not dict:
+        if not isinstance(encoded, dict):
             return self.sequence(encoded, depth) if type(encoded) is list else encoded
         tag = encoded.get("type")
         if type(tag) is not str:

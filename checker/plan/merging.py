@@ -27,7 +27,7 @@ class Plan:
 
 
 def plan_cases(dumps: Sequence[Dump], options: Options) -> Plan:
-    plan, selected, collectives = Plan(), _selector(options), Collectives(dumps)
+    plan, selected, collectives = Plan(), selector(options), Collectives(dumps)
     merged: dict[Hashable, int] = {}
     ranges: dict[int, list[TensorSpec]] = {}
     skips: dict[tuple[SkipReason, str, bool], CaseResult] = {}
@@ -93,7 +93,7 @@ def _can_judge_recorded(call: Call) -> bool:
     return all(spec.data_name for spec in inputs) and (not outputs or _has_files(call.outputs))
 
 
-def _selector(options: Options) -> Callable[[str, Call], bool]:
+def selector(options: Options) -> Callable[[str, Call], bool]:
     if not options.include and not options.exclude:
         return lambda _label, _call: True
     include, exclude = (

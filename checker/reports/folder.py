@@ -14,7 +14,8 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, TextIO
 
-from checker.errors import OutputError
+from bench_functions.trees import map_leaves
+from checker.errors import OutputError, ResumeError
 
 DEFAULT_FOLDER = Path("apicheck-results")
 SUMMARY = "summary.json"
@@ -35,7 +36,7 @@ def details_csv(folder: Path, timestamp: str) -> Path:
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def output_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -47,7 +48,7 @@ def writing(path: Path) -> Iterator[TextIO]:
     """A text file that appears whole or not at all."""
     path = Path(path)
     partial = path.with_name(f".{path.name}.partial")
-    with _explained(path):
+    with output_errors(path):
         try:
             with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
                 yield file
@@ -57,20 +58,14 @@ def writing(path: Path) -> Iterator[TextIO]:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    with _explained(path):
+    with output_errors(path):
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(content)
 
 
 def strict(value: Any) -> Any:
     """Plain data with NaN and infinities as the strings `nan`, `inf` and `-inf`, since JSON has none."""
-    if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
-    if isinstance(value, dict):
-        return {key: strict(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [strict(item) for item in value]
-    return value
+    return map_leaves(lambda leaf: str(leaf) if isinstance(leaf, float) and not math.isfinite(leaf) else leaf, value)
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -83,7 +78,7 @@ def write_json(path: Path, content: Any) -> None:
 def lock(out: Path | str | None) -> Iterator[Path]:
     """Creates the folder and keeps other commands out of it. The lock ends with the process, however that ends."""
     folder = DEFAULT_FOLDER if out is None else Path(out)
-    with _explained(folder):
+    with output_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         file = (folder / ".apicheck.lock").open("a")
     with file:
@@ -104,24 +99,24 @@ def latest(folder: Path) -> dict[str, Any] | None:
     try:
         marker = json.loads(path.read_bytes())
         if marker["version"] > _MARKER_VERSION:
-            raise OutputError(f"{folder} was written by a newer apicheck; upgrade, or choose another -o")
-        if re.fullmatch("[0-9]{14}", marker["timestamp"]) and all(
-            re.fullmatch(r"\w[\w.-]*", n) for n in marker["names"]
-        ):
+            raise ResumeError(f"{folder} was written by a newer apicheck; upgrade, or choose another -o")
+        are_plain = all(re.fullmatch(r"\w[\w.-]*", name) for name in marker["names"])
+        if are_plain and re.fullmatch("[0-9]{14}", marker["timestamp"]):
             return {"previous": "", **marker, "command": marker["command"]}
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError as error:
+        raise OutputError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError):
         pass
-    raise OutputError(f"{path} is damaged; choose another -o")
+    raise ResumeError(f"{path} is damaged; choose another -o")
 
 
-def claim(out: Path | str | None, command: str = "run", names: Iterable[str] = ()) -> str:
+def claim(folder: Path, command: str = "run", names: Iterable[str] = ()) -> str:
     """Makes room for a command's results and returns a timestamp that is new to the folder.
 
-    `names` are the fixed names that the command writes besides summary.json and report.html.
+    `names` are the fixed names that another command than `run` writes besides summary.json and report.html.
     """
-    folder = DEFAULT_FOLDER if out is None else Path(out)
-    wanted = list(dict.fromkeys((*_COMMON_NAMES, *(_RUN_NAMES if command == "run" else ()), *names)))
-    with _explained(folder):
+    wanted = [*_COMMON_NAMES, *(_RUN_NAMES if command == "run" else names)]
+    with output_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         earlier = latest(folder) or {"timestamp": "", "names": []}
         if ERROR_DATA in wanted and ERROR_DATA not in earlier["names"] and (folder / ERROR_DATA).exists():
@@ -142,9 +137,9 @@ def claim(out: Path | str | None, command: str = "run", names: Iterable[str] = (
 
 def error_data(folder: Path) -> Path:
     marker = latest(folder)
-    return folder / (
-        f"{ERROR_DATA}_{marker['timestamp']}" if marker and ERROR_DATA not in marker["names"] else ERROR_DATA
-    )
+    if marker and ERROR_DATA not in marker["names"]:
+        return folder / f"{ERROR_DATA}_{marker['timestamp']}"
+    return folder / ERROR_DATA
 
 
 def moved_aside(folder: Path, name: str) -> Path:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter
 
-from checker.errors import OutputError
+from checker.errors import OutputError, ResumeError
 from checker.records import CaseResult
 
 NAME = "journal.jsonl"
@@ -67,6 +67,6 @@ class Journal:
 
 def _require_same(header: dict[str, Any], expected: dict[str, Any]) -> None:
     if header.get("version") != VERSION:
-        raise OutputError("cannot resume: the run was started by another version of apicheck; run without --resume")
+        raise ResumeError("cannot resume: the run was started by another version of apicheck; run without --resume")
     if changed := [name for name, value in expected.items() if header.get(name) != value]:
-        raise OutputError(f"cannot resume: these have changed since the run began: {', '.join(changed)}")
+        raise ResumeError(f"cannot resume: these have changed since the run began: {', '.join(changed)}")

@@ -204,7 +204,7 @@ def _tally(summary: Summary, rows: list[Row]) -> None:
 
 
 def _grouped(findings: list[Finding], apis: dict[str, Counter[Status]]) -> list[ApiFindings]:
-    """New before known, errors before warnings, then the furthest over budget; a crash is as far as it gets."""
+    """New before known, errors before warnings, then those with no measured error, then the furthest over budget."""
     findings.sort(
         key=lambda f: (f.known, -f.status.severity, -(f.budget_share if f.budget_share > 1 else float("inf")))
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from checker.training.frameworks.base import Framework
+from checker.frameworks.base import Framework
 
 
 def _ignore(self: Any, *values: Any) -> None:

@@ -5,20 +5,21 @@ import os
 import warnings
 from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack
-from fnmatch import fnmatchcase
-from functools import cache
 from pathlib import Path
 from typing import Any
 
+from checker.dump.model import Call
 from checker.dump.writer import DumpWriter
 from checker.errors import OptionError, OutputError
+from checker.frameworks import framework_of, imported, named
+from checker.frameworks.base import Framework
+from checker.options import Options
+from checker.plan.merging import selector
 from checker.records import Run
-from checker.training.frameworks import framework_of, imported, named
-from checker.training.frameworks.base import Framework
-from checker.training.recorder.instrument import Instrument
+from checker.reports.folder import output_errors
 from checker.training.recorder.keepers import Keeper
 from checker.training.recorder.overflowing import OverflowKeeper, Quota
-from checker.training.recorder.tracer import StepTracer
+from checker.training.recorder.tracer import Interceptor, StepTracer
 
 TASKS = ("statistics", "tensor", "overflow_check")
 LEVELS = ("L0", "L1", "mix")
@@ -34,7 +35,7 @@ class Recording:
     level: `L1` for APIs, `L0` for modules, or `mix` for both, the default with a model.
     step: the number of the first step. By default the first that the folder does not hold.
     steps, ranks: record only these.
-    include, exclude: globs on an API's name, with or without its prefix.
+    include, exclude: globs on a call's name or its API, as for `apicheck run`.
     check: judge the calls while they run, keep only the failures, and write the reports to `path/results/`.
     max_held: with `check`, the GiB of host memory for tensors that wait for their gradients.
     settings: with `check`, options of `checker.check` such as `standard` and `workers`.
@@ -71,7 +72,7 @@ class Recording:
         self._step = step or 0
         self._fixed_numbers = step is not None or steps is not None
         self._steps, self._ranks = _numbers("steps", steps), _numbers("ranks", ranks)
-        self._include, self._exclude = ((g,) if isinstance(g, str) else tuple(g) for g in (include, exclude))
+        self._selector = selector(Options(include=include, exclude=exclude))  # type: ignore[arg-type]
         self._tracer: StepTracer | None = None
         self._undo = ExitStack()
         unknown = [name for name in settings if not check or name not in CHECK_SETTINGS]
@@ -101,10 +102,14 @@ class Recording:
         if Recording._current:
             raise OptionError("a recording is already running in this process")
         self._refuse_taken_steps()
-        self._begin_step()
+        try:
+            if self._checks:
+                self._checks.start()
+            self._begin_step()
+        except BaseException:
+            self._finish_checks()
+            raise
         Recording._current = self
-        if self._checks:
-            self._checks.start()
         return self
 
     def step(self) -> None:
@@ -121,11 +126,14 @@ class Recording:
         try:
             self._end_step()
         finally:
-            if self._checks:
-                alone = self._framework.rank() is None and not self._rank()
-                self.run = self._checks.finish(self.path / "results" / ("" if alone else f"rank{self._rank()}"))
+            self._finish_checks()
         if not self.dumps and kind is None and (self._ranks is None or self._rank() in self._ranks):
             warnings.warn(f"nothing was recorded: no selected {self._framework.name} call ran", stacklevel=2)
+
+    def _finish_checks(self) -> None:
+        if self._checks:
+            alone = self._framework.rank() is None and not self._rank()
+            self.run = self._checks.finish(self.path / "results" / ("" if alone else f"rank{self._rank()}"))
 
     def _rank(self) -> int:
         rank = self._framework.rank()
@@ -147,7 +155,7 @@ class Recording:
             self._undo = undo.pop_all()
 
     def _keeper(self) -> Keeper:
-        common = (self._instrument, self._open_dump, cache(self._selects))
+        common = (self._instrument, self._open_dump, self._selects)
         if self._checks:
             return self._checks.keeper(*common)
         if self._task == "overflow_check":
@@ -161,28 +169,27 @@ class Recording:
         finally:
             self._step += 1
 
-    def _selects(self, api: str) -> bool:
-        parts = api.split(".")
-        names = (f"Primitive.{parts[-1]}" if parts[0] == "Primitive" else api, parts[-1])
-        included, excluded = (
-            any(fnmatchcase(name, glob) for glob in globs for name in names) for globs in (self._include, self._exclude)
-        )
-        return (included or not self._include) and not excluded
+    def _selects(self, api: str, number: int) -> bool:
+        # A Primitive's name also holds that of the attribute that it was called through.
+        catalogued = f"Primitive.{api.rpartition('.')[2]}" if api.startswith("Primitive.") else api
+        return self._selector("", Call(f"{api}.{number}", catalogued))
 
     def _modules(self) -> Iterator[tuple[Any, str]]:
+        if self._models is None:
+            return
         several = isinstance(self._models, (list, tuple))
-        for index, model in enumerate(self._models if several else [] if self._models is None else [self._models]):
+        for index, model in enumerate(self._models if several else [self._models]):
             for path, module in self._framework.named_modules(model):
                 parts = (self._instrument.module_prefix, str(index) if several else "", path, type(module).__name__)
                 yield module, ".".join(part for part in parts if part)
 
     def _refuse_taken_steps(self) -> None:
         """Before the training starts, not hours into it."""
-        try:
+        with output_errors(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise OutputError(f"cannot write {self.path}: {error.strerror}") from error
-        for folder in self.path.glob(f"step*/rank{self._rank()}") if self._fixed_numbers else ():
+        if not self._fixed_numbers:
+            return
+        for folder in self.path.glob(f"step*/rank{self._rank()}"):
             number = folder.parent.name.removeprefix("step")
             if number.isdecimal() and int(number) >= self._step and int(number) in (self._steps or (self._step,)):
                 raise _taken(folder)
@@ -207,7 +214,7 @@ class Recording:
     def _leave_to_parent(cls) -> None:
         """A data loader's forked worker inherits the hooks."""
         if cls._current and cls._current._tracer:
-            cls._current._tracer.active = False
+            cls._current._tracer.deactivate()
         cls._current = None
 
 
@@ -246,7 +253,7 @@ def _choose_framework(model: Any, name: str | None) -> Framework:
     return named(candidates[0])
 
 
-def _instrument(framework: Framework) -> Instrument:
+def _instrument(framework: Framework) -> Interceptor:
     if framework.name == "pytorch":
         from checker.training.recorder.pytorch import PyTorchInstrument
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from checker.errors import OptionError
-from checker.training.frameworks import adapter_module
+from checker.frameworks import adapter_module
 from checker.training.patches import Patches
 from checker.training.wrapping import wrap
 
@@ -42,9 +42,8 @@ def seed_all(
     random.seed(seed)
     np.random.seed(seed)
     os.environ["PYTHONHASHSEED"] = str(seed)  # for child processes; this one has its own already
-    wanted = (_KERNELS if deterministic else {}) | (
-        _COLLECTIVES if collectives or (collectives is None and deterministic) else {}
-    )
+    collectives = deterministic if collectives is None else collectives
+    wanted = (_KERNELS if deterministic else {}) | (_COLLECTIVES if collectives else {})
     os.environ.update({name: value for name, value in wanted.items() if os.getenv(name, "") != _EQUALLY_GOOD.get(name)})
     _without_dropout.restore()
     sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _OnImport)]

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from checker import Monitor
 from checker.errors import OptionError, OutputError
-from checker.training.frameworks import named
+from checker.frameworks import named
 from checker.training.monitor import batches, features
 from tests.monitor.helpers import batch, check, network, table
 

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from checker.errors import OptionError
-from checker.training.frameworks import framework_of, named
+from checker.frameworks import framework_of, named
+from checker.training.hooks import Hook
 from checker.training.patches import Patches
 from checker.training.sites import call_site
 
@@ -61,7 +62,7 @@ def test_tensors_without_values_have_no_statistics():
 def test_hooks_observe_both_frameworks():
     def watch(model):
         framework, seen = framework_of(model), []
-        framework.on_forward(model, lambda _a, _k, output: framework.on_gradient(output, seen.append))
+        model.register_forward_hook(Hook(lambda _, output: framework.on_gradient(output, seen.append), framework))
         assert [name for name, _ in framework.named_parameters(model)] == ["weight", "bias"]
         assert framework.rank() is None
         return framework, seen

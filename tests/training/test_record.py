@@ -234,3 +234,24 @@ def test_names_and_statistics_agree_with_msprobes(tmp_path):
     for name in (name for name in theirs if ".forward" in name):
         for statistic in ("shape", "Max", "Min", "Norm"):
             assert ours[name]["output"][0][statistic] == pytest.approx(theirs[name]["output"][0][statistic], rel=1e-5)
+
+
+def test_a_numbered_call_is_selected_as_in_a_run(tmp_path):
+    with record(tmp_path, include=["Torch.ones.[12]", "zeros"], exclude="Torch.ones.1") as recording:
+        for make in (torch.ones, torch.ones, torch.ones, torch.zeros):
+            make(1)
+    assert keys(recording.dumps[0]) == ["Torch.ones.2.forward", "Torch.zeros.0.forward"]
+
+
+def test_workers_that_cannot_start_leave_no_hooks(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError("cannot fork")
+
+    monkeypatch.setattr(checking.WorkerPool, "start_imports", refuse)
+    call_module = nn.Module.__call__
+    with pytest.raises(OSError, match="cannot fork"):
+        record(tmp_path, check=True).__enter__()
+    assert nn.Module.__call__ is call_module
+    with record(tmp_path) as recording:
+        torch.ones(1)
+    assert keys(recording.dumps[0]) == ["Torch.ones.0.forward"]

@@ -134,7 +134,8 @@ def _compare(a: _Side, b: _Side, name: str, other: str, renamed: bool, tolerance
         "retyped": x.dtype != y.dtype and not tolerance,
     }
     status = next((cause for cause, applies in causes.items() if applies), "same")
-    return ParameterRow._make((name, status, *(metrics or [None] * 4), str(list(ours.shape)), "; ".join(notes)))
+    measured = dict(zip(("relative_l2", "cosine", "l2_distance", "max_error"), metrics, strict=False))
+    return ParameterRow(name, status, shape=str(list(ours.shape)), note="; ".join(notes), **measured)
 
 
 def _real_rows(a: Stored, b: Stored) -> int | None:
@@ -162,7 +163,9 @@ def _measure(a: torch.Tensor, b: torch.Tensor) -> tuple[float, ...]:
         unmatched |= lone is not None and bool(lone.any())
     if unmatched:
         return math.inf, math.nan, math.inf, math.inf
-    largest = tally.max_error or float(a.dtype == b.dtype == torch.int64)  # float64 drops the low bits of int64
+    largest = tally.max_error
+    if a.dtype == b.dtype == torch.int64:  # they differ, if only in low bits that float64 drops
+        largest = max(largest, 1.0)
     distance = max(math.sqrt(tally.error_squares), largest)
     norm = math.sqrt(max(tally.tested_squares, tally.bench_squares))
     return distance / norm if 0 < norm < math.inf else float(largest > 0), tally.metrics().cosine, distance, largest

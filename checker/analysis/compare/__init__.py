@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bench_functions.traits import Trait, has_trait, is_communication
 from checker.analysis.compare.alignment import align
-from checker.analysis.compare.comparer import Comparer, RecordPair, TensorPair
+from checker.analysis.compare.comparer import CHECKSUM_ERROR, Comparer, RecordPair, TensorPair
 from checker.analysis.compare.table import CompareTable, differing_arguments, header
 from checker.analysis.conclusion import Conclusion
 from checker.analysis.dataflow import fingerprint, makers_of_gradient
@@ -117,7 +117,8 @@ class ComparedDumps:
 
     def explain(self, found: RecordPair) -> Culprit:
         record, kind = found.record, {"origin": "outputs", "arrival": "inputs"}.get(found.role, "drift")
-        leaf = max(found.inputs if kind == "inputs" else found.outputs, key=_badness)
+        leaves = found.inputs if kind == "inputs" else found.outputs
+        leaf = max(leaves, key=lambda each: (each.differs, each.distance is not None, each.error))
         how = _how_far(leaf)
         if kind == "outputs":
             message = f"Its inputs agree and {leaf.slot} does not: {how}.{_likely_cause(found)}"
@@ -189,14 +190,9 @@ def _has_drifted(leaf: TensorPair) -> bool:
     return leaf.differs and leaf.distance is not None and leaf.distance.error > _DRIFT
 
 
-def _badness(leaf: TensorPair) -> tuple[bool, float]:
-    return leaf.differs, leaf.error if leaf.distance else -1
-
-
 def _how_far(leaf: TensorPair) -> str:
-    error = _badness(leaf)[1]
     remark = leaf.distance.remark if leaf.distance else ""
-    size = f"relative error {error:.2g}" if 1e-12 < error < math.inf else ""
+    size = f"relative error {leaf.error:.2g}" if CHECKSUM_ERROR < leaf.error < math.inf else ""
     return "; ".join(filter(None, (size, remark)))
 
 

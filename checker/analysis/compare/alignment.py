@@ -84,7 +84,8 @@ def _anchors(candidates: list[Pair]) -> list[Pair]:
     tails: list[int] = []
     lengths = []
     for _, place in candidates:
-        lengths.append(length := bisect_left(tails, place))
+        length = bisect_left(tails, place)
+        lengths.append(length)
         tails[length : length + 1] = [place]
     chain: list[Pair] = []
     for candidate, length in zip(reversed(candidates), reversed(lengths), strict=True):
@@ -114,12 +115,13 @@ def _match(
             column += _WINDOW // 2
 
 
-def common_subsequence(left: Sequence[Hashable], right: Sequence[Hashable]) -> list[Pair]:
+def common_subsequence(left: list[Hashable], right: list[Hashable]) -> list[Pair]:
     """A longest one that matches as early as it can. Each row of the usual table is the bits of one integer."""
     places: dict[Hashable, int] = {}
     for bit, key in enumerate(reversed(right)):
         places[key] = places.get(key, 0) | 1 << bit
-    rows = [everything := (1 << len(right)) - 1]
+    everything = (1 << len(right)) - 1
+    rows = [everything]
     for key in reversed(left):
         matched = rows[-1] & places.get(key, 0)
         rows.append(((rows[-1] + matched) | (rows[-1] - matched)) & everything)
@@ -136,8 +138,8 @@ def common_subsequence(left: Sequence[Hashable], right: Sequence[Hashable]) -> l
         elif (rows[len(left) - i - 1] & below).bit_count() > (rows[len(left) - i] & below).bit_count():
             j += 1
         else:  # either side may be skipped: take the one whose next match is nearer
-            skip_left = left[i + 1 : i + 2] == right[j : j + 1] or (
-                right[j + 1 : j + 2] != left[i : i + 1] and len(left) - i > len(right) - j
-            )
+            left_is_next = left[i + 1 : i + 2] == [right[j]]
+            right_is_next = right[j + 1 : j + 2] == [left[i]]
+            skip_left = left_is_next or (not right_is_next and len(left) - i > len(right) - j)
             i, j = (i + 1, j) if skip_left else (i, j + 1)
     return pairs

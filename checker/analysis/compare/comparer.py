@@ -16,8 +16,10 @@ from checker.dump.model import Call, Dump, TensorSpec, tensor_specs
 # What honest kernels differ by on equal inputs: a few roundings of a half type, or a long float32 sum.
 _TOLERANCES = {"float64": 1e-6, "float32": 1e-4, "complex128": 1e-6, "complex64": 1e-4}
 _HALF_ROUNDINGS = 2.5
+CHECKSUM_ERROR = 1e-12  # stands for the error of tensors that differ in their checksums alone
 _GROWTH = 10  # how much a call may magnify the error of its inputs
 _AGREE = 0.05  # inputs that are further apart are never said to agree
+_FLIP_MARGIN = 3  # how many elements cross a step is a matter of chance
 _MOST_EXPONENTIAL, _MOST_DIVIDING = 100, 1e4  # the further growth that such calls are allowed
 
 
@@ -120,7 +122,7 @@ class Comparer:
         found = distance(target, golden, self._folders, masks)
         if self._by_checksum and target.checksum and golden.checksum and target.checksum != golden.checksum:
             found = found or Distance(math.inf, math.inf)
-            found.error, found.remark = max(found.error, 1e-12), found.remark or "the checksums differ"
+            found.error, found.remark = max(found.error, CHECKSUM_ERROR), found.remark or "the checksums differ"
         return found
 
     def _comparable(self, record: Record, golden: Record) -> bool:
@@ -142,8 +144,8 @@ class Comparer:
                 arrived |= leaf.differs and _key(leaf.target) not in self._made
         known = [leaf.distance for leaf in found.inputs if leaf.distance]
         is_sampled = found.input_error and not all(each.metrics for each in known)
-        is_blind = not known and (record.backward or record.call.problem)  # its inputs were not dumped
-        noise = max(found.input_error, recent) if is_sampled or is_blind else found.input_error
+        lacks_inputs = not known and (record.backward or record.call.problem)
+        noise = max(found.input_error, recent) if is_sampled or lacks_inputs else found.input_error
         beyond, errors = False, [0.0]
         for leaf in found.outputs:
             if leaf.distance and leaf.target and leaf.error:
@@ -173,7 +175,8 @@ class Comparer:
         steps_backward = record.backward and (record.is_module or has_trait(api, Trait.STEPS_BACKWARD))
         steps = steps_backward or has_trait(api, Trait.STEPS)
         if noise and (steps or output.dtype not in EPSILONS):
-            flips = 3 * max(math.sqrt(noise), 1 / math.sqrt(elements(output) or 1))
+            # About `noise` of the elements cross a step, or at least one, and each is then off by its whole size.
+            flips = _FLIP_MARGIN * max(math.sqrt(noise), 1 / math.sqrt(elements(output) or 1))
             self._recent.append(min(error, _AGREE) if found.error <= flips else 0.0)
             return min(error, found.error) > max(limit, flips)
         self._recent.append(error if error <= min(limit, _AGREE) else 0.0)

@@ -9,8 +9,8 @@ from typing import Any
 
 from bench_functions.trees import leaves
 from checker.dump.model import TensorSpec
-from checker.training.frameworks import named
-from checker.training.statistics import Statistics, of_array
+from checker.frameworks import named
+from checker.frameworks.statistics import Statistics, of_array
 
 Port = tuple[Any, int]  # an autograd function and the number of one of its forward outputs
 

@@ -1,6 +1,7 @@
 """Finds NaN, infinity and spikes in a step's rows."""
 
 import math
+import re
 from typing import Any, NamedTuple
 
 from checker.training.monitor.config import Config
@@ -48,7 +49,7 @@ class Watch:
         norms: dict[tuple[str, str], float] = {}
         for key, row in rows:
             if math.isfinite(norm := row.get("norm", math.nan)):
-                norms[key[1:3]] = max(norm, norms.get(key[1:3], 0.0))
+                norms[key.kind, key.name] = max(norm, norms.get((key.kind, key.name), 0.0))
                 if text := self._spike(key, norm, thresholds.get("AnomalyTurbulence")):
                     faults.append((key, "spike", text))
         for series, norm in norms.items():
@@ -66,18 +67,21 @@ class Watch:
         return sorted(alerts["nan"] + alerts["spike"], key=lambda alert: alert.order)
 
     def _spike(self, key: Key, norm: float, threshold: float | None) -> str:
-        steps, mean = self._means.get(key[1:3], (0, 0.0))
+        steps, mean = self._means.get((key.kind, key.name), (0, 0.0))
         if not mean or norm <= mean * (1 + (DEFAULT_SPIKE if threshold is None else threshold)):
             return ""
         # Weights and moments grow from zero, and inputs include masks.
-        is_telling = key.kind in _GRADIENTS or (key.kind == "actv" and "output" in key.name[-12:])
+        is_telling = key.kind in _GRADIENTS or (key.kind == "actv" and re.search(r"output(\.\d+)?$", key.name))
         if threshold is None and (steps < DEFAULT_WARM_UP or not is_telling):
             return ""
         return f"the norm is {norm:.4g}, {norm / mean:.3g} times its mean of {mean:.4g}"
 
 
 def _not_finite(key: Key, row: Figures, thresholds: dict[Any, float | None]) -> str:
-    low, high = (row["min"], row["max"]) if "min" in row else (sum(row.values()),) * 2
+    if "min" in row:
+        low, high = row["min"], row["max"]
+    else:  # features: their sum is finite only if each is
+        low = high = sum(row.values())
     if math.isnan(high):
         return "NaN"
     if low == -math.inf and key.kind == "actv":  # masks and masked logits hold it

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from checker.training.frameworks.base import Framework
-from checker.training.frameworks.pytorch import has_values, local
+from checker.frameworks.base import Framework
+from checker.frameworks.pytorch import has_values, local
 from checker.training.monitor.config import Config
 from checker.training.monitor.measurements import Figures, Key, Measurements, Reader, StepRows
 

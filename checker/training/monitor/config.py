@@ -1,6 +1,5 @@
 """What to monitor, in the keys of msprobe's monitor configuration."""
 
-import json
 import os
 import re
 import warnings
@@ -9,7 +8,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from checker.errors import OptionError
+from checker.dump.files import read_json
+from checker.errors import InputError, OptionError
 
 Op = Literal["min", "max", "mean", "norm", "zeros", "nans"]
 
@@ -88,7 +88,8 @@ def parse(keys: dict[str, Any]) -> Config:
     keys = {key: value for key, value in keys.items() if key not in _NEEDLESS}
     for key in _NOT_RECORDED:
         value = keys.pop(key, None)
-        if value.get("enable") if isinstance(value, dict) else value:
+        is_asked_for = value.get("enable") if isinstance(value, dict) else value
+        if is_asked_for:
             warnings.warn(f"The monitor does not support msprobe's {key}, and goes on without it.", stacklevel=2)
     if keys.keys().isdisjoint((*_DEFAULT_SWITCHES, "recording_l2_features")):
         keys |= dict.fromkeys(_DEFAULT_SWITCHES, True)
@@ -101,9 +102,9 @@ def parse(keys: dict[str, Any]) -> Config:
 
 def read_keys(path: Path) -> dict[str, Any]:
     try:
-        keys = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise OptionError(f"cannot read the monitor's configuration {path}: {error}") from None
+        keys = read_json(path, "a JSON object")
+    except InputError as error:
+        raise OptionError(f"cannot read the monitor's configuration: {error}") from None
     if not isinstance(keys, dict):
         raise OptionError(f"the monitor's configuration {path} must hold a JSON object")
     return keys

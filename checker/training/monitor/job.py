@@ -8,8 +8,9 @@ from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
+from bench_functions.trees import leaves_of
 from checker.errors import OptionError
-from checker.training.frameworks.base import Framework
+from checker.frameworks.base import Framework
 from checker.training.hooks import Hook
 from checker.training.monitor import features
 from checker.training.monitor.config import Config, is_selected
@@ -26,6 +27,7 @@ class TrainingJob(ABC):
     groups: Sequence[Any] = ()  # the process groups that parameters are sharded over
     measured: Measurements
     is_loss_scaled = False
+    passes = 0  # the training passes of this step so far
 
     def __init__(self, framework: Framework, chunks: Sequence[Any]) -> None:
         self.framework, self.chunks = framework, chunks
@@ -93,6 +95,7 @@ class TrainingJob(ABC):
     def begin_step(self, config: Config) -> None:
         self.step_hooks.close()
         self.calls.clear()
+        self.passes = 0
         self._tapped: set[tuple[str, int | None]] = set()  # activations whose gradient is awaited
         self.measured = self.measurements_type(self.framework, config)
 
@@ -148,7 +151,8 @@ class TrainingJob(ABC):
 
     def _enter_model(self, _: Any) -> None:
         self._in_training_pass = self.is_differentiating()
-        self.calls["passes", ""] += self._in_training_pass
+        if self._in_training_pass:
+            self.passes += 1
 
     def _leave_model(self, _: Any) -> None:
         self._in_training_pass = False
@@ -158,13 +162,14 @@ class TrainingJob(ABC):
         recomputing = self.is_recomputing()
         if not (recomputing or self.is_training_pass()):
             return
-        tensors = [one for one in self.framework.tensors(value) if "float" in self.framework.dtype_name(one)]
+        tensors = leaves_of(self.framework.tensor_type, value)
+        tensors = [one for one in tensors if "float" in self.framework.dtype_name(one)]
         for index, tensor in enumerate(tensors):
             key = self.next_key("recomputed" if recomputing else "actv", f"{stem}.{index}" if index else stem)
-            if not self.config.forward_only and key[2:] not in self._tapped:
+            if not self.config.forward_only and (key.name, key.micro_step) not in self._tapped:
                 handle = self.framework.on_gradient(tensor, partial(self._activation_gradient, key))
                 if handle:
-                    self._tapped.add(key[2:])
+                    self._tapped.add((key.name, key.micro_step))
                     self.step_hooks.callback(handle.remove)
             if not (recomputing or self.config.backward_only):
                 with self.framework.quietly():
@@ -176,7 +181,7 @@ class TrainingJob(ABC):
     def _attention_inputs(self, name: str, inputs: Any) -> None:
         if not self.is_training_pass():
             return
-        tensors = list(self.framework.tensors(inputs))[:2]
+        tensors = leaves_of(self.framework.tensor_type, inputs)[:2]
         if [tensor.ndim for tensor in tensors] != [4, 4]:
             raise OptionError(f"the attention_hook target {name} must take a query and a key of 4 axes first")
         axes = tuple(self.config.sa_order.split(",").index(axis) for axis in "bhsd")

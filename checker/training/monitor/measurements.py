@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from checker.training.frameworks.base import Framework
+from checker.frameworks.base import Framework
+from checker.frameworks.statistics import OnDevice, Statistics
 from checker.training.monitor.config import Config
-from checker.training.statistics import OnDevice, Statistics
 
 Figures = dict[str, float]
 Reader = Callable[[Sequence[float]], Figures]

@@ -10,7 +10,7 @@ import mindspore as ms
 import numpy as np
 
 from checker.errors import OptionError
-from checker.training.frameworks.base import Framework
+from checker.frameworks.base import Framework
 from checker.training.hooks import Hook
 from checker.training.monitor.job import TrainingJob
 from checker.training.monitor.measurements import Key

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from checker.errors import OptionError, OutputError
-from checker.training.frameworks import framework_of
+from checker.frameworks import framework_of
 from checker.training.monitor.alerts import Alert, Watch
 from checker.training.monitor.config import Config, parse, read_keys
 from checker.training.monitor.job import TrainingJob
@@ -146,8 +146,9 @@ class Monitor:
 
     def _measure(self, **kinds: bool) -> None:
         with self._job.framework.quietly():
-            for kind in filter(kinds.__getitem__, kinds):
-                self._job.measure(kind)
+            for kind, is_wanted in kinds.items():
+                if is_wanted:
+                    self._job.measure(kind)
 
     def _before_update(self) -> None:
         self._is_updating = True
@@ -186,7 +187,7 @@ class Monitor:
             self._output.write(step, rows, measured.config)
             if alerts:
                 self._output.write_alerts(alerts)
-        except (OSError, OutputError) as error:  # nor must a full disk
+        except (OSError, OutputError) as error:  # a full disk must not end a training job
             _log.warning("apicheck monitor: cannot write step %d: %s", step, error)
 
 

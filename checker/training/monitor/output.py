@@ -72,10 +72,8 @@ class Output:
         if "csv" in config.format:
             lines, number = defaultdict(list), f".{config.ndigits}g"
             for (_, kind, name, micro_step), row in rows:
-                values = [
-                    "" if op not in shown else str(row[op]) if op == "nans" else format(row[op], number)
-                    for op in _COLUMNS.get(kind, _STATISTICS)
-                ]
+                texts = {op: format(row[op], "d" if op == "nans" else number) for op in shown.intersection(row)}
+                values = [texts.get(op, "") for op in _COLUMNS.get(kind, _STATISTICS)]
                 lines[kind].append(",".join((cells(*name.split(":", 1), step, micro_step), *values)))
             for kind, some in lines.items():
                 self._append(kind, ("vpp_stage", "name", "step", "micro_step", *_COLUMNS.get(kind, _STATISTICS)), some)

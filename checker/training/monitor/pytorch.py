@@ -5,14 +5,14 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from checker.errors import OptionError
-from checker.training.frameworks.base import Framework
+from checker.frameworks.base import Framework
 from checker.training.monitor.batches import Batches
 from checker.training.monitor.job import TrainingJob
 from checker.training.monitor.measurements import Key
@@ -64,12 +64,11 @@ class PyTorchJob(TrainingJob):
             if closure is None:
                 before()
                 return None
-            pending = [before]
+            before_once = cache(before)
 
             def evaluate() -> Any:  # the gradients do not exist until the closure has run
                 loss = closure()
-                if pending:
-                    pending.pop()()
+                before_once()
                 return loss
 
             return args[:1], kwargs | {"closure": evaluate}
@@ -115,7 +114,7 @@ class PyTorchJob(TrainingJob):
             return
         reduces = leaf.reduces()
         parts = list(self._parts(leaf, leaf.whole_gradient(tensor.grad) if reduces else tensor.grad))
-        if reduces is False or (reduces is None and 0 < self.calls["passes", ""] < self._micro_batches):
+        if reduces is False or (reduces is None and 0 < self.passes < self._micro_batches):
             return
         for key, part in parts:
             if reduces is None:  # any pass may be the step's last
@@ -210,7 +209,8 @@ class PyTorchJob(TrainingJob):
 
 
 def _first_sample(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor[(0,) * (tensor.ndim - 3) + (None,) * (3 - tensor.ndim)]
+    """With three axes: leading ones are dropped or added."""
+    return tensor[(0,) * (tensor.ndim - 3)] if tensor.ndim > 3 else tensor[(None,) * (3 - tensor.ndim)]
 
 
 def _wrap(hooks: ExitStack, owner: Any, name: str, around: Callable[..., Any]) -> None:

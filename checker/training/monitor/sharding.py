@@ -47,7 +47,8 @@ class _GatheredLeaf(GradientLeaf):
             nonlocal watched
             gathered = getattr(self.tensor, "_unsharded_param", None)
             if gathered is not watched and gathered is not None and gathered.requires_grad:
-                watch(watched := gathered)
+                watched = gathered
+                watch(gathered)
 
         hooks.callback(self.module.register_forward_pre_hook(torch.compiler.disable(look)).remove)
 
@@ -68,7 +69,8 @@ def find_weights(
             if handle := vars(module).get("_handle") if hasattr(module, "_fsdp_wrapped_module") else None:
                 flat_weights, leaf = _flat(module, handle, paths)
                 weights += flat_weights
-                leaves += [leaf] * bool(flat_weights)
+                if flat_weights:
+                    leaves.append(leaf)
                 for parameter in (handle.flat_param, *(handle.flat_param._params or ())):
                     names.pop(id(parameter), None)
             for group, record in _fsdp2_records(module):
@@ -109,7 +111,8 @@ def _flat(wrapper: Any, handle: Any, paths: dict[int, str]) -> tuple[list[Weight
     groups = (handle.process_group,) if handle.uses_sharded_strategy else ()
     spans, start = [], 0
     for length, is_padding in zip(flat._numels_with_padding, flat._is_padding_mask, strict=True):
-        spans += [] if is_padding else [slice(start, start + length)]
+        if not is_padding:
+            spans.append(slice(start, start + length))
         start += length
     weights = []
     parts: dict[str, slice | None] = {}

@@ -16,7 +16,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 
@@ -38,12 +38,10 @@ from checker.training.recorder.encoding import EncodedRecord
 from checker.training.recorder.keepers import BufferingKeeper, save_copies, write_records
 from checker.workers.pool import WorkerPool
 
-if TYPE_CHECKING:
-    from checker.training.recorder.taps import Tap
-
 BATCH_BYTES = 128 << 20
 BATCH_CALLS = 256
 KEPT_PER_API = 3  # further failures of an API keep their statistics only
+_REFILL_SHARE = 0.9  # of `max_held` stays after making room, so that not every call has to
 
 
 class Checks:
@@ -124,7 +122,7 @@ class Checks:
 class _Held:
     records: list[EncodedRecord]
     size: int
-    tap: Callable[[], "Tap | None"]
+    tap: Callable[[], object | None]
 
 
 class CheckingKeeper(BufferingKeeper):
@@ -137,23 +135,25 @@ class CheckingKeeper(BufferingKeeper):
         self._rows: dict[str, Row | None] = {}  # in the order of the calls
         self._let_go: list[str] = []  # calls whose gradients came after their inputs had been dropped
 
-    def add_forward(self, record: EncodedRecord, tap: "Tap | None") -> None:
+    def add_forward(self, record: EncodedRecord, tap: object | None) -> None:
         self._rows[_call(record)] = None
         held = _Held([record], _size(record), weakref.ref(tap) if tap else lambda: None)
         if tap is None:
-            return self._release(held)
+            self._release(held)
+            return
         self._held[record.name] = held
         self._held_bytes += held.size
         if self._held_bytes > self._checks.max_held:
             # A tap ends with its graph, and then no gradient can come.
             for name in sorted(self._held, key=lambda name: self._held[name].tap() is not None):
-                if self._held_bytes <= 0.9 * self._checks.max_held:
+                if self._held_bytes <= _REFILL_SHARE * self._checks.max_held:
                     break
                 self._release(self._unhold(name))
 
     def add_backward(self, record: EncodedRecord, forward: EncodedRecord) -> None:
         if forward.name not in self._held:
-            return self._let_go.append(_call(record))
+            self._let_go.append(_call(record))
+            return
         held = self._unhold(forward.name)
         held.records.append(record)
         held.size += _size(record)
@@ -196,7 +196,8 @@ class CheckingKeeper(BufferingKeeper):
                     self._keep_failure(held.records, row, spool)
 
     def _keep_failure(self, records: list[EncodedRecord], row: Row, spool: DumpWriter) -> None:
-        self._checks.kept[kind := (row.api, row.result.status.value)] += 1
+        kind = row.api, row.result.status.value
+        self._checks.kept[kind] += 1
         for entry in (entry for record in records for entry in record.tensors if "data_name" in entry):
             if self._checks.kept[kind] <= KEPT_PER_API:
                 (spool.tensor_folder / entry["data_name"]).rename(self.writer.tensor_folder / entry["data_name"])

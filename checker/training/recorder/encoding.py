@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from checker.dump.writer import Stack
+from checker.frameworks.statistics import Pending, Statistics, of_array
 from checker.training.recorder.instrument import Instrument
-from checker.training.statistics import Pending, Statistics, of_array
 
 _MAX_DEPTH = 12  # a module's argument may be any object, even one that holds itself
 
@@ -95,7 +95,7 @@ class Encoder:
     def tensor(self, tensor: Any, record: EncodedRecord, slot: str, new: bool | None = None) -> TensorEntry:
         """`new` is None for a gradient, which gets no number."""
         if isinstance(tensor, np.ndarray):
-            entry = TensorEntry(type="numpy.ndarray", dtype=tensor.dtype.name, shape=tensor.shape)
+            entry = TensorEntry(type="numpy.ndarray", dtype=tensor.dtype.name, shape=list(tensor.shape))
             entry.pending, twin = of_array(tensor), None
         else:
             entry, twin = self._entry(tensor := self._instrument.unwrap(tensor), record, new)
@@ -123,22 +123,11 @@ class Encoder:
         entry = TensorEntry(known.description)
         entry.pending = known.pending
         if new is not None:
-            entry["tensor_id"] = known.number = next(self._numbers) if new or not known.number else known.number
+            if new or not known.number:
+                known.number = next(self._numbers)
+            entry["tensor_id"] = known.number
         twin, known.entry = known.entry, entry
         return entry, twin
-
-
-def with_tensors(encoded: Any, replacements: Iterator[Any]) -> Any:
-    """The structure of an encoded value, with the next replacement for each tensor and null for anything else."""
-    if isinstance(encoded, TensorEntry):
-        return next(replacements)
-    if isinstance(encoded, list):
-        items = [with_tensors(item, replacements) for item in encoded]
-        return items if any(item is not None for item in items) else None
-    if isinstance(encoded, dict):
-        members = {key: with_tensors(item, replacements) for key, item in encoded.items()}
-        return members if any(item is not None for item in members.values()) else None
-    return None
 
 
 def _members(value: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from checker.training.recorder.instrument import GradientEdge, Instrument
+from checker.training.recorder.instrument import LEAF_NUMBERS, GradientEdge, Instrument
 
 
 class Flow(NamedTuple):
@@ -24,10 +24,6 @@ class Flows:
 
     incoming: list[Flow] = field(default_factory=list)
     outgoing: list[Flow] = field(default_factory=list)
-
-    @classmethod
-    def of_output(cls, leaf: int) -> "Flows":
-        return cls([Flow(0, leaf, None)])
 
 
 @dataclass(slots=True)
@@ -76,7 +72,7 @@ def find_wiring(
                     flows.outgoing.append(Flow(position, leaf, (cast or inputs[leaf]).convert))  # type: ignore[union-attr]
             elif key in found:
                 closed &= (key, index) not in exits  # one output was computed from another
-            elif oldest < following._sequence_nr() < 2**63:
+            elif oldest < following._sequence_nr() < LEAF_NUMBERS:
                 queue.append(found.setdefault(key, (following, Flows())))
             else:
                 closed = False

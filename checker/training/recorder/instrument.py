@@ -3,12 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from checker.training.frameworks.base import Framework
+from checker.frameworks.base import Framework
 
-if TYPE_CHECKING:
-    from checker.training.recorder.tracer import StepTracer
+LEAF_NUMBERS = 2**63  # the sequence numbers of leaves' nodes lie above this
 
 # The positional argument that a collective only writes to, by function name.
 RECEIVE_BUFFERS = {
@@ -54,10 +53,6 @@ class Instrument(ABC):
 
     def __init__(self, framework: Framework) -> None:
         self.framework = framework
-
-    @abstractmethod
-    def installed(self, tracer: "StepTracer") -> AbstractContextManager:
-        """While it lasts, API calls, module calls and backward passes go through the tracer."""
 
     def unobserved(self) -> AbstractContextManager:
         """Around the recorder's own work on tensors."""
@@ -122,5 +117,5 @@ class Instrument(ABC):
 
 
 def newest(nodes: Iterable[Any]) -> int:
-    """The highest sequence number. The nodes of leaves, which have the highest possible one, do not count."""
-    return max((number for node in nodes if (number := node._sequence_nr()) < 2**63), default=-1)
+    """The highest sequence number, apart from those of leaves."""
+    return max((number for node in nodes if (number := node._sequence_nr()) < LEAF_NUMBERS), default=-1)

@@ -4,17 +4,15 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from checker.dump.writer import DumpWriter, file_name
 from checker.errors import OutputError
+from checker.reports.folder import output_errors
 from checker.training.recorder.encoding import EncodedRecord, TensorEntry
 from checker.training.recorder.instrument import Instrument
-
-if TYPE_CHECKING:
-    from checker.training.recorder.taps import Tap
 
 FLUSH_RECORDS = 1000
 
@@ -26,7 +24,7 @@ class Keeper:
         self,
         instrument: Instrument,
         open_dump: Callable[[], DumpWriter],
-        selects: Callable[[str], bool],
+        selects: Callable[[str, int], bool],  # given a call's API and number
         tensors: bool = True,
     ) -> None:
         self.instrument = instrument
@@ -45,7 +43,9 @@ class Keeper:
         """`twin` is an earlier entry of the same values."""
         if twin and self._share(entry, twin):
             return
-        if tensor.dtype.kind in "biufc" if isinstance(tensor, np.ndarray) else self.instrument.has_values(tensor):
+        is_array = isinstance(tensor, np.ndarray)
+        has_values = tensor.dtype.kind in "biufc" if is_array else self.instrument.has_values(tensor)
+        if has_values:
             self._take(entry, tensor)
 
     def _take(self, entry: TensorEntry, tensor: Any) -> None:
@@ -68,8 +68,8 @@ class Keeper:
     def add_parent(self, name: str, parent: str | None) -> None:
         self._parents[name] = parent
 
-    def add_forward(self, record: EncodedRecord, tap: "Tap | None") -> None:
-        """With a tap, a backward record may follow."""
+    def add_forward(self, record: EncodedRecord, tap: object | None) -> None:
+        """A backward record may follow for as long as the tap lives."""
         self.keep(record)
 
     def add_backward(self, record: EncodedRecord, forward: EncodedRecord) -> None:
@@ -133,11 +133,9 @@ def save_copies(instrument: Instrument, record: EncodedRecord, writer: DumpWrite
 
 def write_records(instrument: Instrument, records: list[EncodedRecord], writer: DumpWriter, parents: dict) -> None:
     finish_statistics(instrument, records)
-    try:
+    with output_errors(writer.folder):
         writer.write(
             {record.name: record.body for record in records},
             {record.name: record.stack for record in records if record.stack},
             parents | {record.name: record.parent for record in records},
         )
-    except OSError as error:
-        raise OutputError(f"cannot write the dump in {writer.folder}: {error.strerror}") from error

@@ -21,10 +21,9 @@ from checker.training.recorder.instrument import (
     OPERATORS,
     RECEIVE_BUFFERS,
     GradientEdge,
-    Instrument,
     newest,
 )
-from checker.training.recorder.tracer import StepTracer
+from checker.training.recorder.tracer import Interceptor, StepTracer
 
 _executors = sys.modules[ms.jit.__module__]  # it moved in MindSpore 2.9
 _JitExecutor, _pynative_executor = _executors._JitExecutor, _executors._pynative_executor
@@ -38,7 +37,7 @@ _SILENT_PRIMITIVES = frozenset(
 )
 
 
-class MindSporeInstrument(Instrument):
+class MindSporeInstrument(Interceptor):
     module_prefix = "Cell"
     suffix = ".npy"
     has_graph = hasattr(ms.Tensor, "_grad_node")
@@ -131,7 +130,7 @@ class MindSporeInstrument(Instrument):
                 kind = type(primitive).__name__
                 if kind in _SILENT_PRIMITIVES or not tracer.observes():
                     return call(primitive, *args, **kwargs)
-                held = vars(tracer.module or self).items()
+                held = vars(tracer.module).items() if tracer.module is not None else ()
                 name = next((name for name, value in held if value is primitive), kind.lower())
                 api, bound = f"Primitive.{name}.{kind}", types.MethodType(call, primitive)
                 attributes = {key: value for key, value in primitive.init_attrs.items() if key != "name"}
@@ -163,9 +162,9 @@ class MindSporeInstrument(Instrument):
         patches.set(_JitExecutor, "__call__", recorded_jit)
 
     def describe(self, tensor: Any) -> dict[str, Any]:
-        entry = {"type": "mindspore.Tensor", "dtype": _spell(str(tensor.dtype)), "shape": tuple(tensor.shape)}
+        entry = {"type": "mindspore.Tensor", "dtype": _spell(str(tensor.dtype)), "shape": list(tensor.shape)}
         if not tensor.is_contiguous():
-            entry["strides"] = tuple(tensor.stride())
+            entry["strides"] = list(tensor.stride())
         return entry
 
     def encode(self, value: Any) -> dict[str, Any] | None:
@@ -213,7 +212,7 @@ class MSAdapterInstrument(MindSporeInstrument):
         return {prefix: sys.modules[name] for prefix, name in names.items() if name in sys.modules}
 
     def _collectives(self) -> tuple[str, Any]:
-        return "Distributed", sys.modules.get(f"{self._internal}distributed", self)
+        return "Distributed", sys.modules.get(f"{self._internal}distributed", types.SimpleNamespace())
 
     def _is_operator(self, function: Any) -> bool:
         return "autograd" not in function.__module__

@@ -1,17 +1,13 @@
 """The task `overflow_check`: keeps the first records that `apicheck overflow` would report, with their tensors."""
 
-import json
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from checker.analysis import timeline
 from checker.analysis.overflow.search import OverflowSearch
 from checker.dump.reader import Records
 from checker.training.recorder.encoding import EncodedRecord
 from checker.training.recorder.keepers import BufferingKeeper, finish_statistics, save_copies
-
-if TYPE_CHECKING:
-    from checker.training.recorder.taps import Tap
 
 
 @dataclass
@@ -30,9 +26,9 @@ class OverflowKeeper(BufferingKeeper):
         self._search = OverflowSearch()
         self._kept: set[str] = set()
         selects = self.wants
-        self.wants = lambda api: quota.left > 0 and selects(api)
+        self.wants = lambda api, number: quota.left > 0 and selects(api, number)
 
-    def add_forward(self, record: EncodedRecord, tap: "Tap | None") -> None:
+    def add_forward(self, record: EncodedRecord, tap: object | None) -> None:
         self._consider(record, None)
 
     def add_backward(self, record: EncodedRecord, forward: EncodedRecord) -> None:
@@ -56,6 +52,6 @@ class OverflowKeeper(BufferingKeeper):
         finish_statistics(self.instrument, [record])
         read = Records()
         for part in filter(None, (forward, record)):
-            read.add(part.name, json.loads(json.dumps(part.body)))
+            read.add(part.name, part.body)
         call = (read.calls or read.modules)[-1]
         return self._search.add(timeline.Record(call, forward is not None, bool(read.modules), 0)) is not None

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from checker.training.frameworks.pytorch import has_values, local, memory_of
-from checker.training.recorder.instrument import GradientEdge, Instrument, newest
+from checker.frameworks.pytorch import has_values, local, memory_of
+from checker.training.recorder.instrument import GradientEdge, newest
 from checker.training.recorder.pytorch_calls import intercepting
-from checker.training.recorder.tracer import StepTracer
+from checker.training.recorder.tracer import Interceptor, StepTracer
 
 _functorch = torch._C._functorch
 _is_transformed = _functorch.is_functorch_wrapped_tensor
@@ -44,7 +44,7 @@ class _Unobserved:
             guard.__exit__(None, None, None)
 
 
-class PyTorchInstrument(Instrument):
+class PyTorchInstrument(Interceptor):
     suffix = ".pt"
 
     def installed(self, tracer: StepTracer) -> AbstractContextManager:
@@ -65,12 +65,12 @@ class PyTorchInstrument(Instrument):
         entry = {
             "type": "torch.Tensor" if shard is tensor else "torch.distributed.tensor.DTensor",
             "dtype": str(shard.dtype),
-            "shape": () if shard.is_nested or type(shard) in _LAZY else tuple(shard.shape),
+            "shape": [] if shard.is_nested or type(shard) in _LAZY else list(shard.shape),
             "requires_grad": tensor.requires_grad,
             "device": str(shard.device),
         }
         if _is_plain(shard) and not shard.is_contiguous():
-            entry["strides"] = shard.stride()
+            entry["strides"] = list(shard.stride())
         return entry
 
     def encode(self, value: Any) -> dict[str, Any] | None:

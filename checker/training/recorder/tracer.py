@@ -1,18 +1,19 @@
 """Turns the calls that an instrument intercepts into records."""
 
 import threading
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from typing import Any
 
-from checker.training.frameworks.base import Handle, thread
+from checker.frameworks.base import thread
 from checker.training.recorder.encoding import EncodedRecord, Encoder
 from checker.training.recorder.gradients import find_wiring
 from checker.training.recorder.instrument import OPERATORS, RECEIVE_BUFFERS, Instrument
 from checker.training.recorder.keepers import Keeper
-from checker.training.recorder.taps import Tap
+from checker.training.recorder.taps import Tap, Taps
 from checker.training.sites import call_stack
 
 _WRITING_OPERATORS = {"__setitem__", *(name for name in OPERATORS if name.startswith("__i"))} - {"__invert__"}
@@ -31,22 +32,20 @@ class StepTracer:
         self.instrument = instrument
         self.keeper = keeper
         self.encoder = Encoder(instrument, keeper.take if keeper.saves else None)
-        self.active = True
-        self.lock = threading.RLock()  # backward passes run in a thread per device
-        self.open_taps: dict[Tap, None] = {}  # some of their gradients have come
+        self._lock = threading.RLock()  # backward passes run in a thread per device
+        self._taps = Taps(instrument, keeper, self._lock)
         self._level = level
         self.modules = [module for module, _ in modules]
         self._module_names = {id(module): path for module, path in modules}
         self._modules = _Modules()
         self._counts: Counter[str] = Counter()
-        self._handles: list[Handle] = []
         self._awaited: dict[int, tuple[Any, EncodedRecord, Callable[[], None]]] = {}
         self._passes = 0
         self._owner = threading.current_thread()
 
     def observes(self) -> bool:
         """Data loaders' threads are not observed; an autograd engine's, which Python did not start, are."""
-        if thread.unobserved or not self.active:
+        if thread.unobserved or not self._taps.active:
             return False
         current = threading.current_thread()
         return current is self._owner or (self._passes > 0 and isinstance(current, threading._DummyThread))
@@ -71,17 +70,24 @@ class StepTracer:
     def call(self, api: str, function: Callable, args: tuple, kwargs: dict, attributes: Mapping | None = None) -> Any:
         thread.unobserved = True
         try:
-            if self._level == "L0" or not self.keeper.wants(api):
-                self.encoder.forget_statistics()
-                return function(*args, **kwargs)
-            return self._call(api, function, args, kwargs, attributes)
+            if record_name := self._name_if_wanted(api):
+                return self._call(record_name, api, function, args, kwargs, attributes)
+            self.encoder.forget_statistics()
+            return function(*args, **kwargs)
         finally:
             thread.unobserved = False
 
-    def _call(self, api: str, function: Callable, args: tuple, kwargs: dict, attributes: Mapping | None) -> Any:
+    def _name_if_wanted(self, api: str) -> str | None:
+        """The name of the next forward record of this API. Calls that are left out are numbered too."""
+        number = self._next(api)
+        return f"{api}.{number}.forward" if self._level != "L0" and self.keeper.wants(api, number) else None
+
+    def _call(
+        self, record_name: str, api: str, function: Callable, args: tuple, kwargs: dict, attributes: Mapping | None
+    ) -> Any:
         name = api.rpartition(".")[2]
         writes = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-        record, inputs = self._begin(f"{api}.{self._next(api)}.forward", args, kwargs, "attributes", attributes)
+        record, inputs = self._begin(record_name, args, kwargs, "attributes", attributes)
         before = self._edges_before(inputs)
         result = self._run(record, function, args, kwargs)
         if writes or "out" in kwargs or kwargs.get("inplace"):
@@ -121,19 +127,20 @@ class StepTracer:
 
     def call_collective(self, api: str, function: Callable, args: tuple, kwargs: dict) -> Any:
         """Its output is its arguments once it has run: for an asynchronous one, once it has been waited for."""
-        if self._level == "L0" or not self.keeper.wants(api):
-            return self.call(api, function, args, kwargs)
 
         def finish() -> None:
             self.encoder.forget_statistics()
             self._end(record, (*args, *kwargs.values()), new=True)
-            with self.lock:
+            with self._lock:
                 self.keeper.add_forward(record, None)
 
         buffer = RECEIVE_BUFFERS[api.rpartition(".")[2]]
         with self.instrument.framework.quietly(gradients=True):
+            if not (record_name := self._name_if_wanted(api)):
+                self.encoder.forget_statistics()
+                return function(*args, **kwargs)
             sent = tuple(None if position == buffer else value for position, value in enumerate(args))
-            record, _ = self._begin(f"{api}.{self._next(api)}.forward", sent, kwargs)
+            record, _ = self._begin(record_name, sent, kwargs)
             result = self._run(record, function, args, kwargs)
             work = result[-1] if isinstance(result, list) and result else result
             if hasattr(work, "wait"):
@@ -146,15 +153,15 @@ class StepTracer:
         def recorded(work: Any, *args: Any, **kwargs: Any) -> Any:
             result = wait(work, *args, **kwargs)
             if awaited := self._awaited.pop(id(work), None):
+                _, _, finish = awaited
                 with self.instrument.framework.quietly(gradients=True):
-                    awaited[2]()
+                    finish()
             return result
 
         return recorded
 
     @contextmanager
     def backward_pass(self) -> Iterator[None]:
-        """At its end, gradients that have not come will not come."""
         self._passes += 1
         try:
             yield
@@ -162,26 +169,23 @@ class StepTracer:
             self._passes -= 1
             self.encoder.forget_statistics()  # an optimizer's own kernels may follow
             if not self._passes:
-                self._close_taps()
+                self._taps.finish_open()
+
+    def deactivate(self) -> None:
+        self._taps.active = False
 
     def close(self) -> None:
         try:
-            self._close_taps()
+            self._taps.finish_open()
             with self.instrument.framework.quietly():
                 for _, record, _ in self._awaited.values():  # its buffers may have been used again since
                     self.keeper.add_forward(record, None)
         finally:
-            self.active = False
-            for handle in self._handles:
-                handle.remove()
-
-    def _close_taps(self) -> None:
-        with self.lock, self.instrument.framework.quietly(), self.instrument.unobserved():
-            for tap in list(self.open_taps) if self.active else ():
-                tap.close()
+            self.deactivate()
+            self._taps.remove()
 
     def _next(self, name: str) -> int:
-        with self.lock:
+        with self._lock:
             self._counts[name] += 1
             return self._counts[name] - 1
 
@@ -205,7 +209,7 @@ class StepTracer:
             if type(error).__name__ == "_StopRecomputationError":
                 self.keeper.discard(record)
             else:
-                with self.lock, self.instrument.framework.quietly():
+                with self._lock, self.instrument.framework.quietly():
                     self.keeper.add_forward(record, None)
             raise
 
@@ -249,10 +253,18 @@ class StepTracer:
         if before is not None and instrument.has_graph:
             wiring = find_wiring(instrument, *instrument.edges_after(inputs, before, outputs), bool(parameters))
             if wiring.nodes:
-                tap = Tap(self, record, backward, parameters, len(inputs), len(outputs))
-                self._handles += tap.listen(wiring)
+                tap = Tap(self.encoder, record, backward, parameters, len(inputs), len(outputs))
+                self._taps.listen(tap, wiring)
         elif before is not None:
-            tap = Tap(self, record, backward, parameters, len(inputs), len(outputs))
-            self._handles += tap.listen_to_outputs(inputs, outputs)
-        with self.lock:
+            tap = Tap(self.encoder, record, backward, parameters, len(inputs), len(outputs))
+            self._taps.listen_to_outputs(tap, inputs, outputs)
+        with self._lock:
             self.keeper.add_forward(record, tap)
+
+
+class Interceptor(Instrument):
+    """An instrument that can also send its framework's calls to a tracer."""
+
+    @abstractmethod
+    def installed(self, tracer: StepTracer) -> AbstractContextManager:
+        """While it lasts, API calls, module calls and backward passes go through the tracer."""

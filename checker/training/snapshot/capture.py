@@ -11,18 +11,19 @@ from typing import Any
 
 import numpy as np
 
+from bench_functions.trees import leaves_of
 from checker.analysis.snapshots import FORMAT, VERSION, read_snapshot
 from checker.errors import InputError, OptionError, OutputError
+from checker.frameworks import framework_of
+from checker.frameworks.base import Framework
+from checker.frameworks.statistics import of_array
 from checker.reports.folder import write_json
-from checker.training.frameworks import framework_of
-from checker.training.frameworks.base import Framework
 from checker.training.hooks import Hook
 from checker.training.ranks import rank_and_size, taking_turns
 from checker.training.snapshot import environment
 from checker.training.snapshot.randomness import RandomCalls
 from checker.training.snapshot.secrets import Censor
 from checker.training.snapshot.settings import Setting, flatten, of_arguments, read_settings
-from checker.training.statistics import of_array
 
 PathLike = str | os.PathLike[str]
 
@@ -99,7 +100,7 @@ class Snapshot:
         """Adds tensors that the model is not called with, such as labels, to the batch that comes next."""
         if self._hooks and self._framework and self._seen < self._batches:
             for name, value in tensors.items():
-                for index, tensor in enumerate(self._framework.tensors(_ordered(value))):
+                for index, tensor in enumerate(leaves_of(self._framework.tensor_type, _ordered(value))):
                     self._inputs[f"batch {self._seen}: {name}{f'.{index}' if index else ''}"] = self._describe(tensor)
 
     def close(self) -> None:
@@ -144,7 +145,8 @@ class Snapshot:
         for index, chunk in enumerate(self._chunks):
             assert self._framework
             prefix = f"{index}:" if len(self._chunks) > 1 else ""
-            for name, tensor in (*self._framework.named_parameters(chunk), *getattr(chunk, "named_buffers", list)()):
+            buffers = chunk.named_buffers() if hasattr(chunk, "named_buffers") else ()
+            for name, tensor in (*self._framework.named_parameters(chunk), *buffers):
                 if not name.endswith("num_batches_tracked"):  # MindSpore has no such counter
                     weights[prefix + name] = self._describe(tensor)
             for name, module in self._framework.named_modules(chunk):
@@ -176,7 +178,8 @@ class Snapshot:
     def _is_chosen(self) -> bool:
         self._place = max(self._place, rank_and_size(), key=lambda place: place[1])  # at exit the group may be gone
         rank, size = self._place
-        return rank in (self._ranks or {index * (size - 1) // (MAX_RANKS - 1) for index in range(MAX_RANKS)})
+        evenly_spread = {index * (size - 1) // (MAX_RANKS - 1) for index in range(MAX_RANKS)}
+        return rank in (self._ranks or evenly_spread)
 
     def _write(self) -> None:
         """Each rank puts its part into the one file."""

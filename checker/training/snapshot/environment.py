@@ -9,7 +9,7 @@ from typing import Any
 
 from checker.analysis.snapshots import NUMERIC_VARIABLES
 from checker.devices.host import cann_versions
-from checker.training.frameworks import imported
+from checker.frameworks import imported
 from checker.training.snapshot.secrets import Censor, is_secret
 
 # No variable outside these is read.

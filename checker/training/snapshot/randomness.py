@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from checker.training.frameworks import imported
+from checker.frameworks import imported
 from checker.training.patches import Patches
 from checker.training.sites import Frame, call_site
 from checker.training.snapshot.secrets import fingerprint

@@ -62,7 +62,7 @@ class Censor:
         if not text or is_numeric(text) or _COMMON_VALUES.fullmatch(text.lower()):
             return text
         last = snake_case(name).rpartition(".")[2].rstrip("0123456789_")
-        if (is_descriptive or _DESCRIPTIVE.search(last)) and self._is_plain(text, ":;" * is_descriptive):
+        if (is_descriptive or _DESCRIPTIVE.search(last)) and self._is_plain(text, ":;" if is_descriptive else ""):
             return text
         return _hidden(text)
 

@@ -16,6 +16,7 @@ from checker.training.snapshot.secrets import is_numeric, is_secret
 MAX_FILE_BYTES = 1 << 20
 MAX_VALUES = 100_000
 MAX_DEPTH = 50
+_MOST_WORDS = 16  # in the value of one option
 
 Setting = tuple[str, str]
 
@@ -106,20 +107,26 @@ def _text(value: Any) -> str:
 def of_arguments(words: Sequence[str]) -> Iterator[Setting]:
     """`--name value`, `--name=value`, `--flag` and `name=value`. Other words are passed over."""
     for index, word in enumerate(words):
-        previous, following = words[index - 1] if index else "", words[index + 1 : index + 17]
+        previous = words[index - 1] if index else ""
         if option := _OPTION.fullmatch(word):
-            name, values = option[1].lstrip("-"), [] if option[2] is None else [option[2]]
-            for other in following if option[2] is None else ():
-                is_other = other in _SEPARATORS or other.startswith("-") or _ASSIGNMENT.fullmatch(other)
-                if not is_numeric(other) and (values or is_other):
-                    break
-                values.append(other)
-            value = ",".join(values) if values else "true"
+            name, following = option[1].lstrip("-"), words[index + 1 : index + 1 + _MOST_WORDS]
+            value = _value_among(following) if option[2] is None else option[2]
             # Any command's short options pass here, and -p is as often a password as not.
             if word.startswith("--") or (is_numeric(value) and not re.match("[pu]|(eq|ne|gt|ge|lt|le)$", name)):
                 yield name, value
         elif (assignment := _ASSIGNMENT.fullmatch(word)) and not (previous.startswith("-") and is_secret(previous)):
             yield assignment[1], assignment[2]
+
+
+def _value_among(following: Sequence[str]) -> str:
+    """An option's value: the next word and any numbers after it. A flag has none, and is true."""
+    values: list[str] = []
+    for word in following:
+        starts_another = word in _SEPARATORS or word.startswith("-") or _ASSIGNMENT.fullmatch(word)
+        if not is_numeric(word) and (values or starts_another):
+            break
+        values.append(word)
+    return ",".join(values) if values else "true"
 
 
 def of_script(text: str) -> list[Setting]:
@@ -152,7 +159,10 @@ def _words(text: str, variables: dict[str, str], depth: int = 0) -> Iterator[str
             yield from ("\n", *_words(value, variables, depth + 1), "\n")
             continue
         value = _VARIABLE.sub(expand, value)[:1000]
-        if name:
-            variables[name] = value or "\n"  # an array's words follow it
-        if not (name and not value):
-            yield f"{name}={value}" if name else value
+        if not name:
+            yield value
+        elif value:
+            variables[name] = value
+            yield f"{name}={value}"
+        else:
+            variables[name] = "\n"  # an array, whose words follow it

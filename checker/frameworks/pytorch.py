@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from checker.training.frameworks.base import Framework
-from checker.training.statistics import OnDevice, Pending, Statistics, of_array
+from checker.frameworks.base import Framework
+from checker.frameworks.statistics import OnDevice, Pending, Statistics, of_array
 
 _ONES = np.ones(1 << 15, np.float32)
 _MEMORY = ctypes.c_char * (1 << 48)  # one type for all sizes, since ctypes keeps each type for ever

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from checker.errors import OptionError
-from checker.training.frameworks.base import Framework
+from checker.frameworks.base import Framework
 
 NAMES = ("pytorch", "mindspore", "mindtorch")
 _ADAPTERS = ("msadapter", "mindtorch", "torch")  # `torch` may be a mere proxy for one of the others
@@ -24,12 +24,12 @@ def _is_adapter(package: str) -> bool:
 @cache
 def named(name: str) -> Framework:
     if name == "pytorch":
-        from checker.training.frameworks.pytorch import PyTorch
+        from checker.frameworks.pytorch import PyTorch
 
         return PyTorch()
     if name not in NAMES:
         raise OptionError(f"framework must be one of {', '.join(NAMES)}, not {name!r}")
-    from checker.training.frameworks.mindspore import MindSpore, MSAdapter
+    from checker.frameworks.mindspore import MindSpore, MSAdapter
 
     if name == "mindspore":
         return MindSpore()

@@ -1,4 +1,4 @@
-"""What the recorder, the monitor and the snapshot need from a framework."""
+"""What the recorder, the monitor, the snapshot and a live graph need from a framework."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from checker.training.statistics import OnDevice, Pending, Statistics
+from checker.frameworks.statistics import OnDevice, Pending, Statistics
 
 
 class Handle(Protocol):
@@ -27,7 +27,7 @@ class Framework(ABC):
     """Nothing here changes a tensor, the autograd graph or a random generator."""
 
     name: str  # as a dump spells it
-    tensor_type: type
+    tensor_type: type[Any]
     module_type: type
 
     def is_tensor(self, value: Any) -> bool:
@@ -35,14 +35,6 @@ class Framework(ABC):
 
     def is_module(self, value: Any) -> bool:
         return isinstance(value, self.module_type)
-
-    def tensors(self, value: Any) -> Iterator[Any]:
-        """The tensors in nested tuples, lists and dicts, depth first."""
-        if isinstance(value, (tuple, list, dict)):
-            for item in value.values() if isinstance(value, dict) else value:
-                yield from self.tensors(item)
-        elif isinstance(value, self.tensor_type):
-            yield value
 
     @abstractmethod
     def dtype_name(self, tensor: Any) -> str:
@@ -69,15 +61,6 @@ class Framework(ABC):
 
     def named_parameters(self, model: Any, recurse: bool = True) -> Iterator[tuple[str, Any]]:
         return model.named_parameters(recurse=recurse)
-
-    def on_forward(self, module: Any, observe: Callable[[tuple, dict, Any], object]) -> Handle:
-        """Calls `observe(args, kwargs, output)` after each call of the module."""
-
-        def hook(_module: Any, args: tuple, kwargs: dict, output: Any) -> None:
-            with self.quietly(gradients=True):
-                observe(args, kwargs, output)
-
-        return module.register_forward_hook(hook, with_kwargs=True)
 
     def on_gradient(self, tensor: Any, observe: Callable[[Any], object]) -> Handle | None:
         """Calls `observe(gradient)` in each backward pass, perhaps in another thread. None: there will be none."""

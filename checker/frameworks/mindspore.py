@@ -16,8 +16,8 @@ from mindspore import mint, ops
 from mindspore.communication import GlobalComm, get_group_size, get_rank
 
 from checker.dump.dtypes import parse_dtype
-from checker.training.frameworks.base import Framework, Handle
-from checker.training.statistics import OnDevice, Pending, Statistics, of_array
+from checker.frameworks.base import Framework, Handle
+from checker.frameworks.statistics import OnDevice, Pending, Statistics, of_array
 
 
 @cache
