@@ -60,7 +60,3 @@ def is_floating(dtype: str) -> bool:
 
 def is_complex(dtype: str) -> bool:
     return dtype.startswith("complex")
-
-
-def is_integer(dtype: str) -> bool:
-    return dtype in INTEGER_RANGES

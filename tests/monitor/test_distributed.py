@@ -106,7 +106,7 @@ def test_sharded_ranks_switch_on_together(out):
 def test_a_sharded_checkpoint_equals_the_unsharded_model(out, unsharded):
     torch.save(unsharded[0].state_dict(), out / "whole.pt")
     result = compare_checkpoints(out / "whole.pt", out / "checkpoint", out / "results", tolerance=1e-5)
-    assert (result.found, len(result.others)) == (False, 6)
+    assert result.verdict == "The checkpoints agree within 1e-05 in 6 tensors."
 
 
 def test_one_snapshot_holds_both_ranks(out):
