@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from checker.errors import ApicheckError
-from checker.plan.case import Task
+from checker.judge.task import Task
 from checker.records import Environment
 from checker.workers.pool import WorkerPool
 

@@ -1,12 +1,13 @@
 """The form of a catalogue row."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
 
+from bench_functions.guesses import Guess
 from bench_functions.trees import leaves_of, map_leaves
 
 
@@ -66,17 +67,24 @@ class Recorded(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    values: torch.Tensor | None = None  # where the recorded output is what is judged
 
 
 @dataclass
 class Reading:
-    """One way to complete a call whose record lacks something."""
+    """One way to complete a call whose record lacks something.
+
+    `Api.restore` gives the known call as one reading; or alternatives, which are documented meanings of the same
+    arguments; or guesses at what the dump lost. Their order changes no verdict.
+    """
 
     arguments: Arguments
-    note: str = ""  # shown in the row: what was inferred
-    certain: bool = True  # False: a recorded output that disagrees may come from a wrong guess, and is a SKIP
+    note: str = ""  # shown in the row. Every guess has one, and every alternative but the usual meaning.
+    guess: Guess | None = None
     api: "Api | None" = None  # where one dumped name stands for several functions
+    unlikely: bool = False  # an output that fits only this reading is a warning
     cpu_only: bool = False  # a quirk of the CPU's kernel, which must not excuse an NPU's
+    replay_only: bool = False  # it fixes what the recorded call drew at random, so their values cannot be compared
 
 
 @dataclass
@@ -100,7 +108,7 @@ class Randomness:
 
 @dataclass(frozen=True)
 class Api:
-    """One API. The runner raises the precision, takes gradients by autograd and flattens the outputs.
+    """One API. The checker raises the precision, takes gradients by autograd and flattens the outputs.
 
     `reference` has the dumped API's signature and returns its outputs in the same order. It computes in the dtype
     and on the device of its inputs. A Primitive's attributes are its keyword arguments. Outputs that are not
@@ -113,8 +121,8 @@ class Api:
     gradient: Kind | None = None
     # Makes synthesised arguments valid, in place: indices in range, a positive-definite matrix, a causal mask.
     constrain: Callable[[Arguments, torch.Generator], None] | None = None
-    # Completes a call from its recorded output tensors; the likeliest reading comes first.
-    restore: Callable[[Arguments, Sequence[Recorded]], Sequence[Reading]] | None = None
+    # Completes a call from its recorded output tensors.
+    restore: Callable[[Arguments, Sequence[Recorded]], Iterable[Reading]] | None = None
     # Maps the flat outputs of either side to a form that is unique: indices to the values that they point at,
     # factors to their product. It may drop an output that has no defined value by putting None in its place.
     canonical: Callable[[Arguments, list[Any]], list[Any]] | None = None
@@ -131,6 +139,19 @@ class Api:
     data_shaped: bool = False
     # Where the device finds the function, when not under its dumped name: a full dotted path, or the function.
     path: str | Callable[..., Any] | None = None
+    # The outputs that are saved statistics, whose dtype and shape differ between devices. Their values are judged.
+    statistics: tuple[int, ...] = ()
+    # Devices differ in the width of its integer outputs.
+    any_integer_width: bool = False
+    # The result is meant to depend on how the input lies in memory (as_strided), so no probe changes that.
+    reads_layout: bool = False
+    # Its kernels take contiguous tensors only, as those of optimizers do, so no probe gives it others.
+    contiguous_only: bool = False
+    # Changing the dtype is its own work, so its output's dtype shows no mixed precision.
+    casts: bool = False
+
+    def readings(self, arguments: Arguments, recorded: Sequence[Recorded]) -> Iterable[Reading]:
+        return self.restore(arguments, recorded) if self.restore else [Reading(arguments)]
 
 
 Table = dict[str, Api]  # by dumped name: Mint.add, Tensor.__mul__, Primitive.Conv2D

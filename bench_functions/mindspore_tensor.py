@@ -149,7 +149,7 @@ def searchsorted(input: Tensor, v: Any, side: str = "left", sorter: Any = None) 
 
 
 def to(input: Tensor, dtype: Any = None, *_: Any, other: Any = None, **__: Any) -> Tensor:
-    """`restore` has put the recorded dtype in place of any device or name."""
+    """`restore` has put a dtype in place of any device or name."""
     return input.to(getattr(dtype if other is None else other, "dtype", dtype) or input.dtype)
 
 

@@ -17,8 +17,8 @@ from bench_functions.catalogue import lookup
 from benchmarks.accuracy import Tally
 from benchmarks.corpus import print_table
 from checker.devices.autograd import TorchExecution
-from checker.judge.bench import Bench
-from checker.judge.comparison import Judge
+from checker.judge.bench import Bench, Outcome
+from checker.judge.comparison import Comparison
 from checker.judge.trial import Trial
 
 Tensor = torch.Tensor
@@ -183,7 +183,7 @@ def _results(kernel: Kernel, trial: Trial, device: str, widen: bool = True) -> l
     dtype = tensors[0].dtype
     arguments = trial.arguments.with_tensors([x.to(device, torch.float32 if widen else dtype) for x in tensors])
     execution = TorchExecution(kernel, arguments, trial.wanted, False)
-    return [x.to(dtype) for x in execution.outputs + execution.backward(trial.slots)]
+    return [x.to(dtype) for x in execution.forward() + execution.backward(trial.slots)]
 
 
 def _trials(shapes: tuple[tuple[int, int], ...], seed: int) -> Iterator[tuple[str, Operator, Trial]]:
@@ -210,13 +210,14 @@ def inject(shapes: tuple[tuple[int, int], ...], seed: int = 0, device: str = "cp
     tally, random = Tally(), torch.Generator().manual_seed(seed)
     for label, operator, trial in _trials(shapes, seed):
         bench = Bench(trial)
-        judge, exact = Judge(bench, "budget"), bench.exact.outputs + bench.exact.gradients
+        judge, exact = Comparison(bench, "budget"), bench.exact.outputs + bench.exact.gradients
         honest = _results(operator.honest, trial, device)
         native = _results(trial.api.reference, trial, device, widen=False) if device != "cpu" else None
         controls = [x.to(honest[0].dtype) for x in bench.control.outputs + bench.control.gradients]
 
         def score(name: str, results: list[Tensor], at: int, faulty: bool) -> None:
-            verdict = judge.backward(results[:1], results[1:], [at - 1]) if at else judge.forward(results[:1])  # noqa: B023
+            tested = Outcome(results[:1], results[1:])
+            verdict = judge.observe_backward(tested, [at - 1]) if at else judge.observe_forward(tested)  # noqa: B023
             tally.add(f"{label}, result {at}, {name}: {verdict.message}", faulty, verdict.status)  # noqa: B023
 
         wrong = {name: _results(kernel, trial, device) for name, kernel in operator.wrong.items()}

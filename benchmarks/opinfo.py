@@ -144,9 +144,8 @@ def write_dump(folder: Path, framework: str, samples: Iterable[Sample], real: bo
         record: dict[str, Any] = {}
         result = None
         if row := lookup(framework, name):
-            readings = row.restore(copied(sample), []) if row.restore else []
             with suppress(Exception):  # the check then reports the call as one that cannot be rebuilt
-                sample, result = _run(((readings and readings[0].api) or row).reference, sample)
+                sample, result = _run((next(iter(row.readings(copied(sample), []))).api or row).reference, sample)
                 record["output"] = encode(result if isinstance(result, tuple) else [result])
         record["input_args"] = encode(sample.args)
         record["input_kwargs"] = {key: encode(value, key) for key, value in sample.kwargs.items()}

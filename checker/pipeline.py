@@ -3,10 +3,10 @@
 import hashlib
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,13 @@ from checker.dump.model import Dump
 from checker.dump.sites import read_sites
 from checker.dump.sources import open_dumps, peek
 from checker.errors import Cancelled, InputError, OptionError
+from checker.judge.confirm import JudgeTask
+from checker.judge.task import Task
 from checker.options import Options
-from checker.plan.case import Task
 from checker.plan.merging import TENSOR_TASKS, Plan, plan_cases
 from checker.records import CaseResult, Environment, Row, Run
 from checker.reports import folder as results
+from checker.reports.summary import Summary
 from checker.repro import write_repros
 from checker.workers.pool import WorkerPool
 
@@ -51,7 +53,8 @@ def check(
             pool.start_imports(options.target or (expected if options.replay or task not in TENSOR_TASKS else None))
         # These load while the workers import their frameworks.
         from checker.reports.baseline import read_baseline
-        from checker.reports.files import write_reports
+
+        import_module("checker.reports.files")
         from checker.reports.journal import Journal
 
         if options.baseline:
@@ -63,36 +66,49 @@ def check(
         environment = pool.warm(replayed, options.device) if replayed else None
         if not replayed and options.device_type in ("npu", "cuda"):  # a device that was asked for must be there
             pool.warm(options.target or framework, options.device)
-        bench_versions = {"apicheck": __version__, "torch": version("torch")}
-        identity = _identity(dumps, options, environment, bench_versions)
+        identity = _identity(dumps, options, environment)
 
         folder = stack.enter_context(results.lock(out))
         earlier = results.latest(folder) if resume else None
         timestamp = earlier["timestamp"] if earlier and earlier["command"] == "run" else results.claim(folder)
         journal = stack.enter_context(closing(Journal(folder, identity)))
 
-        weights = Counter(number for number in plan.assignments if isinstance(number, int))
         open_cases = [number for number in range(len(plan.cases)) if number not in journal.results]
         total = len(plan.assignments)
-        done = total - sum(weights[number] for number in open_cases)
+        done = total - sum(plan.cases[number].calls for number in open_cases)
         report = on_progress or (lambda _done, _total: None)
         report(done, total)
-        for index, result in run_tasks(pool, [Task(plan.cases[n], options, replayed) for n in open_cases], cancel):
+        tasks = [JudgeTask(case, options, replayed) for case in plan.cases]
+        for index, result in run_tasks(pool, [tasks[number] for number in open_cases], cancel):
             journal.add(open_cases[index], result)
-            done += weights[open_cases[index]]
+            done += plan.cases[open_cases[index]].calls
             report(done, total)
 
-        failed = {n: result for n, result in sorted(journal.results.items()) if result.status.is_finding}
-        alone = (n for n in failed if not plan.cases[n].exchange)  # a script is one process
-        findings = [(plan.names[n], Task(plan.cases[n], options, replayed), failed[n]) for n in alone]
-        write_repros(folder, findings, lambda tasks: run_tasks(pool, tasks, cancel))
-
         rows = list(rows_of(dumps, plan, journal.results))
-        seconds = time.monotonic() - started
         name, cases = Path(dump).resolve().name, len(plan.cases)
-        run = Run(name, framework, options, environment, bench_versions, rows, cases, seconds, folder, timestamp)
-        write_reports(run)
+        run = Run(name, framework, options, environment, bench_versions(), rows, cases, 0.0, folder, timestamp)
+        findings = [(tasks[n], result) for n, result in sorted(journal.results.items()) if result.status.is_finding]
+        write_results(run, findings, pool, started, cancel)
         return run
+
+
+def bench_versions() -> dict[str, str]:
+    return {"apicheck": __version__, "torch": version("torch")}
+
+
+def write_results(
+    run: Run,
+    findings: Sequence[tuple[Task, CaseResult]],
+    pool: WorkerPool,
+    started: float,
+    cancel: threading.Event | None = None,
+) -> Summary:
+    """The scripts, then the reports."""
+    from checker.reports.files import write_reports
+
+    write_repros(run.folder, findings, lambda tasks: run_tasks(pool, tasks, cancel))
+    run.seconds = time.monotonic() - started
+    return write_reports(run)
 
 
 def run_tasks(pool: WorkerPool, tasks: Sequence[Task], cancel: threading.Event | None) -> Iterator[tuple[int, Any]]:
@@ -121,9 +137,7 @@ def _framework_of(dumps: Sequence[Dump]) -> str:
     )
 
 
-def _identity(
-    dumps: Sequence[Dump], options: Options, environment: Environment | None, versions: dict[str, str]
-) -> dict[str, Any]:
+def _identity(dumps: Sequence[Dump], options: Options, environment: Environment | None) -> dict[str, Any]:
     try:
         references = [hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in options.references]
     except OSError as error:
@@ -133,7 +147,7 @@ def _identity(
         **{name: value for name, value in asdict(options).items() if name not in _FREE_ON_RESUME},
         "references": references,
         "device": environment and (environment.framework, environment.device),
-        "versions": versions | (environment.versions if environment else {}),
+        "versions": bench_versions() | (environment.versions if environment else {}),
     }
 
 
@@ -147,7 +161,8 @@ def rows_of(dumps: Sequence[Dump], plan: Plan, judged: dict[int, CaseResult]) ->
             if isinstance(case, CaseResult):
                 yield Row(name, call.api, case)
                 continue
-            row = Row(name, call.api, judged[case], None if plan.names[case] == name else plan.names[case])
+            stand_in = plan.cases[case].name
+            row = Row(name, call.api, judged[case], None if stand_in == name else stand_in)
             if case in findings:
                 flagged[call.name] = row
             yield row

@@ -40,6 +40,44 @@ class SkipReason(str, Enum):
     INTERNAL = "an internal error of apicheck"
 
 
+class Failure(str, Enum):
+    """The ways in which a call goes wrong."""
+
+    VALUES = "wrong values"
+    SPREAD = "too large an RMS error"
+    SHAPE = "wrong shape"
+    DTYPE = "wrong dtype"
+    COUNT = "wrong number of outputs"
+    DISTRIBUTION = "wrong distribution"
+    SAME_DRAW = "the same draw each time"
+    CHANGED_INPUT = "changes its input"
+    OVERRUN = "writes outside its tensors"
+    RAISED = "the device raised"
+    CRASHED = "the device crashed"
+    HUNG = "the device hung"
+
+    @property
+    def is_fatal(self) -> bool:
+        return self in (Failure.CRASHED, Failure.HUNG)
+
+    @property
+    def is_fault(self) -> bool:
+        """No reading of the call excuses it, and the process may be damaged."""
+        return self.is_fatal or self in (Failure.RAISED, Failure.CHANGED_INPUT, Failure.OVERRUN)
+
+
+@dataclass(slots=True)
+class Symptom:
+    """How a finding showed, for a script that is to show it again."""
+
+    failure: Failure
+    detail: str = ""  # the exception's type, or the signal
+    seconds: float = 0.0  # that a hang was waited for
+    probe: str = ""
+    variation: str = ""  # of the probe
+    intermittent: bool = False  # other launches of the same call were right
+
+
 @dataclass(slots=True)
 class Metrics:
     """Matching NaN and infinities are left out."""
@@ -79,6 +117,7 @@ class Score:
     cause: str = ""  # the likely cause, where the pattern shows one
     probe: str = ""  # the probe that showed it; empty for the plain call
     picture: ErrorPicture | None = None
+    failure: Failure | None = None
 
 
 @dataclass(slots=True)
@@ -89,17 +128,11 @@ class Verdict:
     message: str = ""
     scores: list[Score] = field(default_factory=list)
     skip_reason: SkipReason | None = None
+    symptom: Symptom | None = None
 
     @classmethod
     def skip(cls, reason: SkipReason, message: str) -> "Verdict":
         return cls(Status.SKIP, message, skip_reason=reason)
-
-    @classmethod
-    def of(cls, scores: list[Score]) -> "Verdict":
-        """The worst of the scores, with the messages of those that are findings."""
-        findings = sorted((score for score in scores if score.status.is_finding), key=lambda s: -s.status.severity)
-        message = "; ".join(f"output {score.index}: {score.message}" for score in findings[:3])
-        return cls(findings[0].status if findings else Status.PASS, message, scores)
 
 
 @dataclass(slots=True)
@@ -112,6 +145,7 @@ class CaseResult:
     replayed: bool = False  # the device ran; otherwise recorded outputs were judged, or nothing was
     signature: str = ""  # for a finding: the arguments in one line, without their statistics
     repro: str | None = None  # the script's path, relative to the results folder
+    reading: int = 0  # which of the ways to read the record was judged
 
     @property
     def verdicts(self) -> dict[str, Verdict]:

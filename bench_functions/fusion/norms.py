@@ -104,7 +104,7 @@ def _adding(reference: Callable[..., Any], **facts: Any) -> Api:
         dtype = arguments.get(0, "x1").dtype
         rounding = replace(row, reference=partial(reference, stored_as=dtype))
         other = Reading(arguments, "the sum is rounded before it is normalised", api=rounding)
-        return [Reading(arguments), *[other] * (dtype.itemsize < 4)]
+        return [Reading(arguments), other] if dtype.itemsize < 4 else [Reading(arguments)]
 
     return replace(row, restore=restore)
 

@@ -73,10 +73,12 @@ PYTORCH: Table = {
         spelled(_apply_adam, "beta1_power beta2_power lr beta1 beta2 epsilon grad use_locking: use_nesterov"),
         constrain=_second_moment_not_negative,
         mutates=True,
+        contiguous_only=True,
     ),
     "NPU.npu_apply_adam_w": rowwise(
         spelled(_apply_adam_w, f"{_NUMBERS} grad max_grad_norm amsgrad maximize"),
         constrain=all_of(_second_moment_not_negative, non_negative(Arg(8, "max_grad_norm"))),
         mutates=True,
+        contiguous_only=True,
     ),
 }

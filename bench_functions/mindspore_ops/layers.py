@@ -180,7 +180,7 @@ def _fractional_max_pool(name: str) -> Api:
         input, rank = INPUT(arguments), int(name[-2])
         fixed = Arguments(list(arguments.args), dict(arguments.kwargs))
         samples.set(fixed, input.new_full((*(1, *input.shape[:-rank])[-2:], rank), 0.3125))
-        return [Reading(fixed, "the random pooling regions are fixed", certain=False)]
+        return [Reading(fixed, "the random pooling regions are fixed", replay_only=True)]
 
     return adapted(like(name), constant(samples), restore=restore)
 

@@ -210,7 +210,7 @@ TABLE: Table = {
         zeros=partial(_ones_or_zeros, torch.zeros),
     ),
     "batch_to_space_nd": like("permute", batch_to_space_nd),
-    "cast": like("clone", lambda input, dtype: torch.as_tensor(input, dtype=_widest(input)).to(dtype)),
+    "cast": like("type_as", lambda input, dtype: torch.as_tensor(input, dtype=_widest(input)).to(dtype)),
     "deepcopy": _IDENTITY,
     "dyn_shape": like("numel", lambda input: torch.tensor(input.shape, dtype=torch.int64, device=input.device)),
     "expand_dims": like("unsqueeze"),

@@ -13,8 +13,7 @@ from bench_functions.pytorch.rows import derive
 
 
 def _readings(row: Api, arguments: Arguments, recorded: Sequence[Recorded]) -> list[Reading]:
-    readings = row.restore(arguments, recorded) if row.restore else [Reading(arguments)]
-    return [replace(reading, api=reading.api or row) for reading in readings]
+    return [replace(reading, api=reading.api or row) for reading in row.readings(arguments, recorded)]
 
 
 def overloaded(applies: Callable[[Arguments], Any], row: Api, otherwise: Api) -> Api:
@@ -45,7 +44,7 @@ def with_cpu_quirk(documented: Api, on_cpu: Api, differs: Callable[[Arguments], 
 
     def restore(arguments: Arguments, recorded: Sequence[Recorded]) -> list[Reading]:
         quirk = [Reading(arguments, note, api=on_cpu, cpu_only=True)] if differs(arguments) else []
-        return quirk + _readings(documented, arguments, recorded)
+        return _readings(documented, arguments, recorded) + quirk
 
     return replace(documented, restore=restore)
 

@@ -1,6 +1,6 @@
 """A Primitive's attributes, which msprobe does not record, are inferred from the shapes of its outputs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -9,12 +9,13 @@ from torch import Tensor
 
 from bench_functions.api import Api, Arguments, Reading, Recorded, Unsupported
 from bench_functions.arguments import tensors
+from bench_functions.guesses import Guess
 
 Attributes = dict[str, Any]
 Outputs = Sequence[Recorded]
 # Given a call's arguments and its recorded outputs, the attributes that may have led to them, the likeliest first.
-Guess = Callable[[Arguments, Outputs], Iterable[Attributes]]
-MOST_READINGS = 24
+Candidates = Callable[[Arguments, Outputs], Iterable[Attributes]]
+MOST_GUESSES = 64
 
 
 def bound(row: Api, bind: Callable[..., Sequence[Any]]) -> Api:
@@ -44,46 +45,44 @@ def _fits(row: Api, arguments: Arguments, recorded: Outputs) -> bool:
 
 
 def inferred(
-    row: Api, names: str, guess: Guess, complete: bool | Callable[[list[Attributes]], bool] = True, tried: bool = False
+    row: Api,
+    names: str,
+    candidates: Candidates,
+    *,
+    complete: bool | Callable[[Attributes], bool] = True,
+    telling: bool = False,
+    tried: bool = False,
+    unlikely: Callable[[Attributes], bool] = lambda _: False,
 ) -> Api:
     """Restores the attributes `names`, unless the dump has them.
 
-    `complete`: the guesses hold every possibility, so an output that matches none of them is wrong.
-    `tried`: each guess is run, and kept if it gives the recorded shapes.
+    `complete` and `telling` are those of `Guess`; `complete` may depend on the likeliest attributes.
+    `tried`: each candidate is run, and kept if it gives the recorded shapes.
     """
 
-    def readings(arguments: Arguments, recorded: Outputs) -> Sequence[Reading]:
-        return row.restore(arguments, recorded) if row.restore else [Reading(arguments)]
-
-    def restore(arguments: Arguments, recorded: Outputs) -> Sequence[Reading]:
+    def restore(arguments: Arguments, recorded: Outputs) -> Iterator[Reading]:
         if arguments.kwargs.keys() & names.split():
-            return readings(arguments, recorded)
+            yield from row.readings(arguments, recorded)
+            return
         if not recorded:
             raise Unsupported("the dump has neither this Primitive's attributes nor an output to infer them from")
 
         def given(attributes: Attributes) -> Arguments:
             return Arguments(list(arguments.args), arguments.kwargs | attributes)
 
-        fitting = (x for x in guess(arguments, recorded) if not tried or _fits(row, given(x), recorded))
-        guesses = list(islice(fitting, MOST_READINGS))
-        found = []
-        for attributes in guesses:
+        fitting = (x for x in candidates(arguments, recorded) if not tried or _fits(row, given(x), recorded))
+        for rank, attributes in enumerate(islice(fitting, MOST_GUESSES)):
+            if rank == 0:
+                holds_all = complete(attributes) if callable(complete) else complete
             text = ", ".join(f"{name}={value!r}" for name, value in attributes.items())
-            for reading in readings(given(attributes), recorded):
+            for reading in row.readings(given(attributes), recorded):
                 note = "; ".join(filter(None, [f"attributes inferred: {text}", reading.note]))
-                found.append(replace(reading, note=note, certain=False))
-        if not found or not (complete if isinstance(complete, bool) else complete(guesses)):
-            return found
-        # Each alone is a guess, so a replay stops at the first. If all fail, the likeliest is held to be right.
-        return [*found[: len(found) * (len(found) > 1)], replace(found[0], certain=True)]
+                guess = Guess(rank, holds_all and (reading.guess is None or reading.guess.complete), telling)
+                yield replace(reading, note=note, guess=guess, unlikely=unlikely(attributes))
 
     return replace(row, restore=restore)
 
 
-def each(name: str, *values: Any) -> Guess:
-    return lambda *_: ({name: value} for value in values)
-
-
-def guessed(row: Api, name: str, *values: Any, complete: bool = False, tried: bool = False) -> Api:
+def guessed(row: Api, name: str, *values: Any, complete: bool = False, **how: Any) -> Api:
     """For one attribute with a few usual values."""
-    return inferred(row, name, each(name, *values), complete, tried)
+    return inferred(row, name, lambda *_: ({name: value} for value in values), complete=complete, **how)

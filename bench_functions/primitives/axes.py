@@ -1,6 +1,6 @@
 """Primitives whose attributes are axes, transpositions or small constants."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations, product
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 from bench_functions.api import Api, Arguments, Reading, Table
 from bench_functions.mindspore_ops.rows import axes, like, plain, spread
 from bench_functions.primitives.attributes import Attributes, Outputs, bound, guessed, inferred
+from bench_functions.primitives.fitting import fitted_diagonal
 from bench_functions.primitives.plain import FUNCTIONS, OPS
 
 FLAGS = (False, True)
@@ -137,12 +138,11 @@ def _bias_add(x: Tensor, bias: Tensor, data_format: str = "NCHW") -> Tensor:
 _BIAS_ADD = guessed(like("add", _bias_add, restore=None), "data_format", "NCHW", "NHWC", complete=True, tried=True)
 
 
-def _in_one_dtype(arguments: Arguments, outputs: Outputs) -> Sequence[Reading]:
+def _in_one_dtype(arguments: Arguments, outputs: Outputs) -> Iterable[Reading]:
     """BiasAdd refuses mixed dtypes, so where the dump shows them, mixed precision has cast them since."""
     if outputs and len({x.dtype for x in arguments.args}) > 1:
         arguments = Arguments([x.to(outputs[0].dtype) for x in arguments.args], arguments.kwargs)
-    assert _BIAS_ADD.restore
-    return _BIAS_ADD.restore(arguments, outputs)
+    return _BIAS_ADD.readings(arguments, outputs)
 
 
 def _parts(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
@@ -152,6 +152,13 @@ def _parts(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
 def _shifts(arguments: Arguments, _: Outputs) -> Iterator[Attributes]:
     rank = first_tensor(arguments).dim()
     return ({"shifts": shift, "dims": axis} for axis in reversed(range(rank)) for shift in (-1, 1))
+
+
+def _triangle(name: str) -> Api:
+    def diagonals(_: Arguments, outputs: Outputs) -> Iterator[Attributes]:
+        return ({"diagonal": diagonal} for diagonal in (0, *fitted_diagonal(outputs, lower=name == "tril")))
+
+    return inferred(OPS[name], "diagonal", diagonals, complete=False)
 
 
 _MATMUL = inferred(bound(like("matmul"), _product), "transpose_a transpose_b", _transpositions)
@@ -181,7 +188,7 @@ TABLE: Table = {
     "Squeeze": inferred(bound(OPS["squeeze"], lambda x, axis=(): (x, axes(axis))), "axis", _squeezed_axes),
     "BroadcastTo": inferred(OPS["broadcast_to"], "shape", lambda _, outputs: [{"shape": outputs[0].shape}]),
     "StridedSlice": inferred(
-        OPS["strided_slice"], _MASKS, _slice_masks, lambda found: not any(found[0].values()), True
+        OPS["strided_slice"], _MASKS, _slice_masks, complete=lambda masks: not any(masks.values()), tried=True
     ),
     "Gather": guessed(OPS["gather"], "batch_dims", 0, 1, 2, 3, complete=True, tried=True),
     "OneHot": inferred(_ONE_HOT, "axis", _every_axis(of_output=True), tried=True),
@@ -209,8 +216,8 @@ TABLE: Table = {
         complete=False,
     ),
     "Roll": inferred(OPS["roll"], "shifts", _shifts, complete=False),
-    "Tril": guessed(OPS["tril"], "diagonal", 0, -1, 1),
-    "Triu": guessed(OPS["triu"], "diagonal", 0, 1, -1),
+    "Tril": _triangle("tril"),
+    "Triu": _triangle("triu"),
     "IndexAdd": inferred(
         bound(OPS["index_add"], lambda x, indices, y, axis, **_: (x, indices, y, axis)),
         "axis",

@@ -2,7 +2,9 @@
 
 import math
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -16,15 +18,18 @@ from bench_functions.canonical import only
 from bench_functions.constraints import class_targets, non_negative, normalised
 from bench_functions.fusion import attention_rows, experts, norms, optimizers
 from bench_functions.fusion.attention_calls import unpack_bits
+from bench_functions.guesses import Guess
 from bench_functions.mindspore_ops.layers import batch_norm
-from bench_functions.mindspore_ops.rows import like, plain
+from bench_functions.mindspore_ops.rows import at_least_single, like, plain
+from bench_functions.mindspore_ops.variants import either
 from bench_functions.primitives.attributes import Attributes, Outputs, bound, guessed, inferred
+from bench_functions.primitives.fitting import fitted_epsilons, fitted_keep_prob, has_unusual_epsilon
 from bench_functions.primitives.plain import OPS
 from bench_functions.random_apis.dropout import Dropout
 from bench_functions.random_apis.significance import rate_differs, resolution
 
-_EPSILONS = (1e-5, 1e-6, 1e-7, 1e-12, 1e-3, 1e-4, 1e-8, 2e-5)
-_KEEP_PROBS = (0.9, 0.5, 1.0, 0.8, 0.7, 0.95, 0.85, 0.75, 0.6, 0.4, 0.3, 0.2, 0.1, 0.99, 0.98)
+_USUAL_EPSILON = 1e-5
+_KEEP_PROBS = (0.9, 0.5, 0.8, 0.95)
 
 
 def _batch_norm(
@@ -36,25 +41,50 @@ def _batch_norm(
     return y.movedim(1, axis)
 
 
-def _batch_norm_attributes(arguments: Arguments, _: Outputs) -> Iterator[Attributes]:
-    layout = {} if arguments.args[0].shape[1] == len(arguments.args[1]) else {"data_format": "NHWC"}
-    return ({"is_training": mode, "epsilon": eps, **layout} for eps, mode in product(_EPSILONS, (True, False)))
+def _norm(row: Api, names: str, settings: Callable[[Arguments, Outputs], list[Attributes]], at: int = 0) -> Api:
+    """`settings` gives the attributes but epsilon, which is fitted to the output `at` where the usual one fails."""
+
+    def candidates(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
+        choices = settings(arguments, outputs)
+        yield from (choice | {"epsilon": _USUAL_EPSILON} for choice in choices)
+        for choice in choices:
+            chosen = Arguments(arguments.args, arguments.kwargs | choice)
+            yield from (choice | {"epsilon": eps} for eps in fitted_epsilons(row.reference, chosen, outputs, at))
+
+    return inferred(row, names, candidates, unlikely=has_unusual_epsilon)
+
+
+def _batch_norm_settings(arguments: Arguments, _: Outputs) -> list[Attributes]:
+    x, scale = arguments.args[:2]
+    layouts: list[Attributes] = [{}] if x.shape[1] == len(scale) else []
+    if x.dim() == 4 and x.shape[-1] == len(scale):
+        layouts.append({"data_format": "NHWC"})
+    return [{"is_training": mode, **layout} for layout, mode in product(layouts, (True, False))]
 
 
 def _layer_norm(
-    x: Tensor, gamma: Tensor, beta: Tensor, begin_norm_axis: int = 1, begin_params_axis: int = 1, epsilon: float = 1e-7
-) -> Tensor:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return (functional.layer_norm(wide, x.shape[begin_norm_axis:], eps=epsilon) * gamma + beta).to(x.dtype)
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    begin_norm_axis: int = 1,
+    begin_params_axis: int = 1,
+    epsilon: float = 1e-7,
+    *,
+    saves_variance: bool = False,
+) -> tuple[Tensor, ...]:
+    wide, axes = at_least_single(x), tuple(range(begin_norm_axis % x.dim(), x.dim()))
+    variance, mean = torch.var_mean(wide.detach(), axes, correction=0, keepdim=True)
+    y = functional.layer_norm(wide, x.shape[begin_norm_axis:], eps=epsilon) * gamma + beta
+    return y.to(x.dtype), mean, variance if saves_variance else (variance + epsilon).rsqrt()
 
 
-def _layer_norm_attributes(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
+def _layer_norm_settings(arguments: Arguments, outputs: Outputs) -> list[Attributes]:
     x, gamma = arguments.args[:2]
     begin = parameters = x.dim() - gamma.dim()
     if len(outputs) > 1:  # the mean has size 1 along the normalised axes
         reduced = zip(x.shape, outputs[1].shape, strict=False)
         begin = next((axis for axis, (size, left) in enumerate(reduced) if size != left), begin)
-    return ({"begin_norm_axis": begin, "begin_params_axis": parameters, "epsilon": eps} for eps in _EPSILONS)
+    return [{"begin_norm_axis": begin, "begin_params_axis": parameters}]
 
 
 def _softmax_cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,7 +107,7 @@ def _loss(row: Api, complete: bool = True) -> Api:
     def guess(_: Arguments, outputs: Outputs) -> list[Attributes]:
         return [{"reduction": reduction} for reduction in (["none"] if outputs[0].shape else ["mean", "sum"])]
 
-    return inferred(row, "reduction", guess, complete)
+    return inferred(row, "reduction", guess, complete=complete)
 
 
 _KEEP_PROB = Arg(None, "keep_prob", default=0.5)
@@ -86,7 +116,11 @@ _KEEP_PROB = Arg(None, "keep_prob", default=0.5)
 def _dropout(function: Any, mask_axes: int | None = None) -> Api:
     tests = Dropout(lambda given: 1 - _KEEP_PROB(given), lambda _: True, lambda rank: mask_axes or rank)
     row = tests.row(lambda x, keep_prob=0.5, **_: function(x, 1 - keep_prob), canonical=only(0))
-    return guessed(row, "keep_prob", *_KEEP_PROBS)
+
+    def candidates(arguments: Arguments, outputs: Outputs) -> list[Attributes]:
+        return [{"keep_prob": value} for value in (_KEEP_PROBS[0], *fitted_keep_prob(arguments, outputs))]
+
+    return inferred(row, "keep_prob", candidates, complete=False)
 
 
 def _mask_bits(shape: Any, keep_prob: Any, **_: Any) -> Tensor:
@@ -122,8 +156,8 @@ def _attention_attributes(arguments: Arguments, outputs: Outputs) -> Iterator[At
         keys = key[{"BNSD": 2, "SBH": 0}.get(layout, 1)]
         token = mask is not None and mask.shape == (2048, 2048) and (packed or (length, keys) != (2048, 2048))
         # A bias may be added before or after scaling, which at a scale of 1 is the same.
-        scales = (size**-0.5, 1.0)[:: 1 if arguments.get(3, "real_shift") is None else -1]
-        keep_probs = (1.0,) if arguments.get(4, "drop_mask") is None else _KEEP_PROBS[:2]
+        scales = (size**-0.5, 1.0) if arguments.get(3, "real_shift") is None else (1.0, size**-0.5)
+        keep_probs = (1.0,) if arguments.get(4, "drop_mask") is None else _KEEP_PROBS
         for scale, mode, keep_prob in product(scales, (3, 2) if token else (0,), keep_probs):
             yield {
                 "head_num": heads,
@@ -174,6 +208,9 @@ def _sgd(
     return var - lr * step.where(momentum > 0, grad)
 
 
+_optimizer = partial(norms.rowwise, mutates=True, contiguous_only=True)
+
+
 def _adam_step(name: str, reference: Any) -> Api:
     """The CPU kernels update the state and leave their outputs unwritten, so a replay reads the state."""
 
@@ -182,22 +219,33 @@ def _adam_step(name: str, reference: Any) -> Api:
         return args[:3]
 
     def restore(arguments: Arguments, _: Outputs) -> list[Reading]:
-        return [Reading(arguments, "the outputs are taken to be the updated state", certain=False)]
+        return [Reading(arguments, "the outputs are taken to be the updated state", Guess(telling=True))]
 
-    return norms.rowwise(reference, constrain=non_negative(Arg(2, "v")), mutates=True, path=on_device, restore=restore)
+    return _optimizer(reference, constrain=non_negative(Arg(2, "v")), path=on_device, restore=restore)
 
 
-_LAYER_NORM = inferred(like("layer_norm", _layer_norm, canonical=only(0)), "epsilon", _layer_norm_attributes, False)
+_attention = partial(inferred, complete=False, telling=True)
+_SAVING_RSTD = like("layer_norm", _layer_norm, statistics=(1, 2))
+_LAYER_NORM = _norm(
+    either(
+        _SAVING_RSTD,
+        replace(_SAVING_RSTD, reference=partial(_layer_norm, saves_variance=True)),
+        lambda _: True,
+        "the third output is the variance",
+    ),
+    "epsilon",
+    _layer_norm_settings,
+)
 _BATCH_NORM = like(
     "batch_norm", _batch_norm, canonical=only(0), constrain=non_negative(Arg(4)), mutates=True, restore=None
 )
 
 TABLE: Table = {
-    "BatchNorm": inferred(_BATCH_NORM, "is_training", _batch_norm_attributes, complete=False),
+    "BatchNorm": _norm(_BATCH_NORM, "is_training", _batch_norm_settings),
     "LayerNorm": _LAYER_NORM,
     "LayerNormV3": _LAYER_NORM,
     "LayerNormExt": like("layer_norm", canonical=only(0)),
-    "RmsNorm": guessed(norms.RMS_NORM, "epsilon", 1e-6, *(eps for eps in _EPSILONS if eps != 1e-6)),
+    "RmsNorm": _norm(norms.RMS_NORM, "epsilon", lambda *_: [{}], at=1),
     "SoftmaxCrossEntropyWithLogits": like(
         "cross_entropy", _softmax_cross_entropy, constrain=normalised(Arg(1, "labels")), restore=None
     ),
@@ -223,12 +271,12 @@ TABLE: Table = {
     "Dropout2D": _dropout(functional.dropout2d, 2),
     "Dropout3D": _dropout(functional.dropout3d, 2),
     "DropoutGenMask": Api(_mask_bits, Kind.RANDOM, randomness=Randomness(_bit_rate)),
-    "FlashAttentionScore": inferred(attention_rows.FLASH_PRIMITIVE.api(), "head_num", _attention_attributes, False),
-    "PromptFlashAttention": inferred(attention_rows.PROMPT.api(), "num_heads", _inference_attributes, False),
-    "IncreFlashAttention": inferred(attention_rows.INCREMENTAL_PRIMITIVE, "num_heads", _inference_attributes, False),
+    "FlashAttentionScore": _attention(attention_rows.FLASH_PRIMITIVE.api(), "head_num", _attention_attributes),
+    "PromptFlashAttention": _attention(attention_rows.PROMPT.api(), "num_heads", _inference_attributes),
+    "IncreFlashAttention": _attention(attention_rows.INCREMENTAL_PRIMITIVE, "num_heads", _inference_attributes),
     "GroupedMatmul": inferred(experts.GROUPED_MATMUL, "split_item", _group_attributes, tried=True),
-    "Adam": guessed(_adam_step("Adam", _adam), "use_nesterov", False, True),
+    "Adam": guessed(_adam_step("Adam", _adam), "use_nesterov", False, True, telling=True),
     "AdamWeightDecay": _adam_step("AdamWeightDecay", optimizers.adam_weight_decay),
-    "ApplyMomentum": guessed(norms.rowwise(_momentum, mutates=True), "use_nesterov", False, True, complete=True),
-    "SGD": guessed(norms.rowwise(_sgd, mutates=True), "nesterov", False, True),
+    "ApplyMomentum": guessed(_optimizer(_momentum), "use_nesterov", False, True, complete=True),
+    "SGD": guessed(_optimizer(_sgd), "nesterov", False, True, telling=True),
 }

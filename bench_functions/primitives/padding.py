@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from bench_functions.api import Arguments, Reading, Table, Unsupported
+from bench_functions.guesses import Guess
 from bench_functions.mindspore_ops.rows import like, plain
 from bench_functions.mindspore_ops.shapes import pad
 from bench_functions.primitives.attributes import Attributes, Outputs, guessed, inferred
@@ -47,7 +48,7 @@ def _with_fitting_amounts(arguments: Arguments, outputs: Outputs) -> list[Readin
     if amounts.reshape(-1, 2).sum(1).tolist() == growth:
         return [Reading(arguments)]
     even = amounts.new_tensor([(total // 2, total - total // 2) for total in growth]).reshape(amounts.shape)
-    return [Reading(replace(arguments, args=[x, even, *rest]), "each axis is padded evenly", certain=False)]
+    return [Reading(replace(arguments, args=[x, even, *rest]), "each axis is padded evenly", Guess())]
 
 
 _MIRROR = like("pad", lambda x, paddings, mode="REFLECT": _by_axis(x, paddings, mode), restore=_with_fitting_amounts)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -17,7 +18,8 @@ from bench_functions.primitives.attributes import Attributes, Outputs, bound, in
 from bench_functions.primitives.plain import OPS
 
 _DILATIONS = (1, 2, 3, 4, 6, 8, 12, 16, 18, 24, 36)
-_PADDINGS = ("half", "same", 0, 1, 2, 3, "full")
+_LARGEST_POOL = 16
+_PADDINGS = ("half", "same", 0, "causal", 1, 2, 3, "full")
 
 
 class Window(NamedTuple):
@@ -40,7 +42,7 @@ def _window(size: int, result: int, kernel: int, stride: int, dilation: int, pad
         return Window(1, 1, 1, 0, 0)
     span = dilation * (kernel - 1) + 1
     amount = {"half": span // 2, "full": span - 1}.get(padding, padding)
-    sides = _same_padding(size, span, stride) if padding == "same" else (amount, amount)
+    sides = {"same": _same_padding(size, span, stride), "causal": (span - 1, 0)}.get(padding, (amount, amount))
     fits = (size + sum(sides) - span) // stride + 1 == result and max(sides) < max(span, 2)
     return Window(kernel, stride, dilation if kernel > 1 else 1, *sides) if fits else None
 
@@ -142,7 +144,7 @@ def _poolings(arguments: Arguments, outputs: Outputs, paddings: Sequence[Any]) -
     choices = [
         (kernel, stride, padding)
         for stride in _strides(sizes, results)[:3]
-        for kernel in dict.fromkeys((stride if stride > 1 else 3, 3, stride + 1, 2, 5, 1, 7, 4, 9, 13))
+        for kernel in dict.fromkeys((stride if stride > 1 else 3, 3, stride + 1, *range(1, _LARGEST_POOL + 1)))
         for padding in paddings
     ]
     # A window as large as the axis is global pooling; an axis of size 1 has none.
@@ -236,14 +238,17 @@ def _corners(*_: Any) -> list[Attributes]:
     return [{"align_corners": corners, "half_pixel_centers": centres} for corners, centres in _CORNERS]
 
 
-def _pointwise(guesses: list[Attributes]) -> bool:
+def _is_pointwise(attributes: Attributes) -> bool:
     """A 1 x 1 convolution that keeps the size can be nothing else."""
-    return {*guesses[0]["kernel_size"], *guesses[0]["stride"]} == {1} and guesses[0]["pad_mode"] == "valid"
+    return {*attributes["kernel_size"], *attributes["stride"]} == {1} and attributes["pad_mode"] == "valid"
 
 
+# Another window changes nearly every sum, but leaves many maxima as they are.
+_summing = partial(inferred, complete=False, telling=True)
+_selecting = partial(inferred, complete=False)
 _CORNERS = ((False, True), (True, False), (False, False))
-_CONVOLUTION = inferred(like("conv2d", _convolve), "kernel_size", _convolution_attributes, _pointwise)
-_TRANSPOSED = inferred(like("conv_transpose2d", _convolve_transposed), "kernel_size", _transposed_attributes, False)
+_CONVOLUTION = _summing(like("conv2d", _convolve), "kernel_size", _convolution_attributes, complete=_is_pointwise)
+_TRANSPOSED = _summing(like("conv_transpose2d", _convolve_transposed), "kernel_size", _transposed_attributes)
 _MAXIMUM = like("max_pool2d", _max_pool, canonical=None)
 _AVERAGE = like("avg_pool2d", _average_pool)
 _COUNTS = [{"count_include_pad": True}, {"count_include_pad": False}]
@@ -253,14 +258,14 @@ TABLE: Table = {
     "Conv3D": _CONVOLUTION,
     "Conv2DTranspose": _TRANSPOSED,
     "Conv2DBackpropInput": replace(_TRANSPOSED, path="mindspore.ops.operations.nn_ops.Conv2DBackpropInput"),
-    "Conv3DTranspose": inferred(
-        like("conv_transpose3d", _convolve_transposed_3d), "kernel_size", _transposed_3d_attributes, False, tried=True
+    "Conv3DTranspose": _summing(
+        like("conv_transpose3d", _convolve_transposed_3d), "kernel_size", _transposed_3d_attributes, tried=True
     ),
-    "MaxPool": inferred(_MAXIMUM, "kernel_size", _pool_attributes, complete=False),
-    "MaxPool3D": inferred(_MAXIMUM, "kernel_size", _pool_3d_attributes("pad_list", [{}]), complete=False),
-    "MaxPool3DWithArgmax": inferred(bound(like("max_pool3d"), _with_indices), "ksize", _padded_pool_attributes, False),
-    "AvgPool": inferred(_AVERAGE, "kernel_size", _pool_attributes, complete=False),
-    "AvgPool3D": inferred(_AVERAGE, "kernel_size", _pool_3d_attributes("pad", _COUNTS), complete=False),
+    "MaxPool": _selecting(_MAXIMUM, "kernel_size", _pool_attributes),
+    "MaxPool3D": _selecting(_MAXIMUM, "kernel_size", _pool_3d_attributes("pad_list", [{}])),
+    "MaxPool3DWithArgmax": _selecting(bound(like("max_pool3d"), _with_indices), "ksize", _padded_pool_attributes),
+    "AvgPool": _summing(_AVERAGE, "kernel_size", _pool_attributes),
+    "AvgPool3D": _summing(_AVERAGE, "kernel_size", _pool_3d_attributes("pad", _COUNTS)),
     "AdaptiveAvgPool2D": _adaptive("adaptive_avg_pool2d"),
     "AdaptiveAvgPool3D": _adaptive("adaptive_avg_pool3d"),
     "AdaptiveMaxPool2D": _adaptive("adaptive_max_pool2d", True),

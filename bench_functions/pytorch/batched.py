@@ -6,6 +6,7 @@ from itertools import combinations, islice, product
 import torch
 
 from bench_functions.api import Arguments, Reading, Recorded
+from bench_functions.guesses import Guess
 
 _MOST_AXES = 8
 _MOST_READINGS = 4
@@ -30,7 +31,8 @@ def align_operands(arguments: Arguments, recorded: Sequence[Recorded]) -> list[R
         return [Reading(arguments)]
     pairs = product(*(_placements(operand.shape, result) for operand in operands))
     note = "the operands' axes are placed as the output's shape suggests, as under vmap"
+    fitting = islice((shapes for shapes in pairs if tuple(map(max, *shapes)) == result), _MOST_READINGS)
     return [
-        Reading(Arguments([x.reshape(shape) for x, shape in zip(operands, shapes, strict=True)]), note, certain=False)
-        for shapes in islice((shapes for shapes in pairs if tuple(map(max, *shapes)) == result), _MOST_READINGS)
+        Reading(Arguments([x.reshape(shape) for x, shape in zip(operands, shapes, strict=True)]), note, Guess(rank))
+        for rank, shapes in enumerate(fitting)
     ] or [Reading(arguments)]

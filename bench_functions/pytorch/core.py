@@ -1,5 +1,6 @@
 """What the functions of `torch` and the methods of `Tensor` mean, by bare name."""
 
+import re
 from collections.abc import Sequence
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from bench_functions import canonical, constraints
 from bench_functions.api import Arguments, Kind, Reading, Recorded, Table
 from bench_functions.arguments import LAST_DIM, OTHER, Arg
+from bench_functions.guesses import Guess
 from bench_functions.pytorch.rows import Rows, switched
 
 rows = Rows(torch, torch.Tensor)
@@ -17,8 +19,8 @@ _VIEWS = """adjoint atleast_1d atleast_2d atleast_3d block_diag broadcast_tensor
     hsplit hstack imag moveaxis movedim narrow narrow_copy permute pixel_shuffle pixel_unshuffle ravel real reshape
     reshape_as resolve_conj resolve_neg roll rot90 row_stack select select_scatter slice_scatter split split_with_sizes
     squeeze stack swapaxes swapdims t transpose tril triu unbind unflatten unsafe_chunk unsafe_split
-    unsafe_split_with_sizes unsqueeze view view_as view_as_complex view_as_real vsplit vstack complex"""
-_CASTS = "bfloat16 bool byte cdouble cfloat char double float half int long short type_as"
+    unsafe_split_with_sizes unsqueeze view_as view_as_complex view_as_real vsplit vstack complex"""
+_CASTS = "bfloat16 bool byte cdouble cfloat char double float half int long short type_as view"
 _TESTS = """all allclose any count_nonzero eq equal ge greater greater_equal gt is_complex is_floating_point is_nonzero
     is_signed isclose isfinite isin isinf isnan isneginf isposinf isreal le less less_equal logical_and logical_not
     logical_or logical_xor lt ne not_equal signbit dim item nelement numel size"""
@@ -36,27 +38,32 @@ _SUMS = "cumsum dot mean nanmean nansum sum sum_to_size trace vdot"
 _CHAINS = """cdist corrcoef cov cross cumprod cumulative_trapezoid diff dist frobenius_norm gradient istft logcumsumexp
     logsumexp norm norm_except_dim nuclear_norm prod std std_mean stft trapezoid trapz var var_mean"""
 
+_DEVICE_NAME = re.compile(r"(cpu|cuda|gpu|npu|ascend|meta)(:\d+)?", re.IGNORECASE)
 _STABLE = Arg(None, "stable")
 _REPEATS = Arg(1, "repeats")
 _DIVISOR = constraints.nonzero_divisor()
 
 
-def _cast_to_recorded(arguments: Arguments, recorded: Sequence[Recorded]) -> list[Reading]:
-    """`to` and `type` take devices and dtypes in many spellings, most of them lost. Only the cast computes."""
-    given = [*arguments.args[1:], *arguments.kwargs.values()]
-    source = arguments.args[0]
-    dtypes = [output.dtype for output in recorded] + [getattr(value, "dtype", value) for value in reversed(given)]
-    dtype = next((dtype for dtype in dtypes if isinstance(dtype, torch.dtype)), source.dtype)
+def _only_the_cast(arguments: Arguments, recorded: Sequence[Recorded]) -> list[Reading]:
+    """`to` and `type` take devices and dtypes in many spellings. Only the cast computes."""
+    source, given = arguments.args[0], [*arguments.args[1:], *arguments.kwargs.values()]
     if any(map(torch.is_tensor, given)) or not (given or recorded):
         return [Reading(Arguments(arguments.args[:2], {k: v for k, v in arguments.kwargs.items() if k == "other"}))]
-    return [Reading(Arguments([source, dtype], {k: v for k, v in arguments.kwargs.items() if k == "memory_format"}))]
+    dtype, note = next((value for value in given if isinstance(value, torch.dtype)), source.dtype), ""
+    names = [value for value in given if isinstance(value, str) and not _DEVICE_NAME.fullmatch(value)]
+    if names and isinstance(named := vars(torch).get(names[0].lower()), torch.dtype):
+        dtype = named
+    elif names and recorded:  # such as "torch.npu.FloatTensor"
+        dtype, note = recorded[0].dtype, "the dtype is taken from the recorded output"
+    formats = {k: v for k, v in arguments.kwargs.items() if k == "memory_format"}
+    return [Reading(Arguments([source, dtype], formats), note)]
 
 
 def _from_the_start(arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
     """An offset counts from the start of the storage, and a dump does not say where in it the input lies."""
     if arguments.get(3, "storage_offset") is None:
         return [Reading(arguments)]
-    return [Reading(arguments, "the input is taken to start its storage", certain=False)]
+    return [Reading(arguments, "the input is taken to start its storage", Guess())]
 
 
 def _repeated_length(arguments: Arguments) -> int | None:
@@ -72,16 +79,17 @@ def _has_tensor_repeats(arguments: Arguments) -> bool:
 
 
 FACTS: Table = {
-    **rows.exact(" ".join((_VIEWS, _CASTS, _TESTS, _BITS, _SELECTIONS, _FACTORIES))),
-    **rows.exact("to type", restore=_cast_to_recorded),
+    **rows.exact(" ".join((_VIEWS, _TESTS, _BITS, _SELECTIONS, _FACTORIES))),
+    **rows.exact(_CASTS, casts=True),
+    **rows.exact("to type", restore=_only_the_cast, casts=True),
     **switched(rows.exact("round"), Arg(None, "decimals"), kind=Kind.POINTWISE, steps=True),
     **switched(rows.exact("where"), _is_lone_condition, data_shaped=True),
     **rows.exact("bitwise_left_shift bitwise_right_shift", constrain=constraints.within(OTHER, 0)),
     **rows.exact("cartesian_prod combinations masked_fill meshgrid repeat tile unfold", gradient=Kind.SUMMING),
     **rows.exact("copy_ fill_diagonal_ zero_", mutates=True),
     **rows.exact("fill nonzero_static"),
-    **rows.exact("as_strided", gradient=Kind.SUMMING, restore=_from_the_start),
-    **rows.exact("as_strided_scatter", gradient=Kind.SUMMING),
+    **rows.exact("as_strided", gradient=Kind.SUMMING, restore=_from_the_start, reads_layout=True),
+    **rows.exact("as_strided_scatter", gradient=Kind.SUMMING, reads_layout=True),
     **rows.exact(
         "tensor_split", constrain=constraints.ascending(Arg(1, "tensor_indices_or_sections")), data_shaped=True
     ),
@@ -133,6 +141,6 @@ FACTS: Table = {
     ),
     **rows("empty empty_like empty_strided new_empty new_empty_strided", Kind.SHAPE_ONLY),
     # A dump has no strides, and what a resized tensor holds depends on them and on its storage.
-    **rows("stride", Kind.SHAPE_ONLY),
-    **rows("resize_ resize_as_", Kind.SHAPE_ONLY, mutates=True),
+    **rows("stride", Kind.SHAPE_ONLY, reads_layout=True),
+    **rows("resize_ resize_as_", Kind.SHAPE_ONLY, mutates=True, reads_layout=True),
 }

@@ -13,6 +13,7 @@ from bench_functions.api import Arguments, Kind, Reading, Recorded, Table
 from bench_functions.arguments import DIM, INDEX, INPUT, Arg, is_integer
 from bench_functions.canonical import uncontested
 from bench_functions.constraints import indices_in_range, size_along, unique_indices, when
+from bench_functions.guesses import Guess
 from bench_functions.pytorch.rows import Rows, switched
 
 rows = Rows(torch, torch.Tensor)
@@ -95,10 +96,10 @@ def _subscripts(arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
     if not (isinstance(key, tuple) and key and all(isinstance(item, int) for item in key)):
         return [Reading(arguments)]
     source, _key, *values = arguments.args
-    as_list = Reading(Arguments([source, list(key), *values]), "the subscript is read as a list", certain=not values)
+    as_list = Reading(Arguments([source, list(key), *values]), "the subscript is read as a list")
     if len(key) > source.ndim or isinstance(key[0], bool):
-        return [replace(as_list, certain=True)]
-    return [Reading(arguments, certain=not values), as_list]
+        return [as_list]
+    return [Reading(arguments, guess=Guess(0, complete=True)), replace(as_list, guess=Guess(1, complete=True))]
 
 
 def _gathered(tensor: Tensor, arguments: Arguments) -> Tensor:

@@ -96,7 +96,7 @@ def _adam(step: Callable[..., None]) -> Api:
 
     counts = constraints.mapped(Arg(5), lambda count: count.round().clamp(min=1))
     constrain = all_of(non_negative(Arg(3)), non_negative(Arg(4)), counts)
-    return Api(reference, Kind.ROWWISE, constrain=constrain, composite=True, mutates=True)
+    return Api(reference, Kind.ROWWISE, constrain=constrain, composite=True, mutates=True, contiguous_only=True)
 
 
 _TABLE_ROWS = indices_in_range(Arg(1, "indices"), size_along(0, Arg(0, "weight")))
@@ -117,7 +117,7 @@ FACTS: Table = {
         constrain=non_negative(Arg(4, "running_var")),
         canonical=_FIRST,
     ),
-    **rows.normalising("native_group_norm native_layer_norm", canonical=_FIRST),
+    **rows.normalising("native_group_norm native_layer_norm", statistics=(1, 2)),
     **rows.accumulating("_convolution convolution", autocast=True),
     **rows.summing("gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell", autocast=True),
     **rows.accumulating("_adaptive_avg_pool2d affine_grid_generator grid_sampler grid_sampler_2d grid_sampler_3d"),

@@ -6,6 +6,7 @@ import torch
 
 from bench_functions.api import Api, Arguments, Reading, Recorded
 from bench_functions.arguments import INPUT
+from bench_functions.guesses import Guess
 
 # With the defaults of the `linalg` function that differ, which make its reading plain to see in the arguments.
 NAMES: dict[str, dict[str, int]] = {
@@ -31,7 +32,7 @@ def _agree(name: str, arguments: Arguments) -> bool:
 
 
 def readings(name: str, plain: Api, namespaced: Api, arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
-    """The runner drops a reading that the reference refuses, or whose outputs are not of the recorded shapes."""
+    """The checker drops a reading that the reference refuses, or whose outputs are not of the recorded shapes."""
     explicit = Arguments(list(arguments.args), NAMES[name] | arguments.kwargs)
     if name == "norm":
         named = dict(zip(("ord", "dim", "keepdim"), arguments.args[1:], strict=False))
@@ -40,10 +41,7 @@ def readings(name: str, plain: Api, namespaced: Api, arguments: Arguments, _: Se
         return [Reading(explicit, api=namespaced)]
     if arguments.kwargs.keys() & _ONLY_PLAIN or _agree(name, arguments):
         return [Reading(arguments)]
-    # A replay stops at a finding in a guess. A recorded output that fits neither guess comes to the last two.
     return [
-        Reading(arguments, f"read as {name}, though it may be linalg.{name}", certain=False, api=plain),
-        Reading(explicit, f"read as linalg.{name}, since dumps drop the namespace", certain=False, api=namespaced),
-        Reading(arguments, api=plain),
-        Reading(explicit, api=namespaced),
+        Reading(arguments, f"read as {name}, though it may be linalg.{name}", Guess(0, complete=True), plain),
+        Reading(explicit, f"read as linalg.{name}, since dumps drop `linalg`", Guess(1, complete=True), namespaced),
     ]

@@ -23,6 +23,7 @@ from bench_functions.constraints import (
     signs,
     size_along,
 )
+from bench_functions.guesses import Guess
 from bench_functions.pytorch.rows import Rows, switched
 
 rows = Rows(functional)
@@ -87,7 +88,9 @@ def _fractional_pool(pool: Callable[..., Any], dimensions: int) -> Api:
     def restore(arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
         if samples(arguments) is not None:
             return [Reading(arguments)]
-        return [Reading(arguments, "the random pooling regions are fixed", False, replace(row, path=fixed))]
+        return [
+            Reading(arguments, "the random pooling regions are fixed", api=replace(row, path=fixed), replay_only=True)
+        ]
 
     constrain = constraints.within(samples, 0, 0.99)
     row = Api(fixed, Kind.RANKING, Kind.SUMMING, constrain, restore, canonical.pooled(dimensions), steps=True)
@@ -98,10 +101,16 @@ def _explicit_epsilon(arguments: Arguments, _: Sequence[Recorded]) -> list[Readi
     """`rms_norm`'s default epsilon follows the dtype: float32's for half types, or in older torch their own."""
     if arguments.get(3, "eps") is not None:
         return [Reading(arguments)]
+
+    def with_epsilon_of(dtype: torch.dtype) -> Arguments:
+        return Arguments(arguments.args[:3], arguments.kwargs | {"eps": torch.finfo(dtype).eps})
+
     dtype = INPUT(arguments).dtype
+    if dtype.itemsize > 2:
+        return [Reading(with_epsilon_of(dtype))]
     return [
-        Reading(Arguments(arguments.args[:3], arguments.kwargs | {"eps": torch.finfo(source).eps}))
-        for source in dict.fromkeys((torch.promote_types(dtype, torch.float32), dtype))
+        Reading(with_epsilon_of(torch.float32), guess=Guess(0, complete=True)),
+        Reading(with_epsilon_of(dtype), "eps is that of the half type, as in older torch", Guess(1, complete=True)),
     ]
 
 

@@ -35,7 +35,7 @@ def _with_sizes_on_host(function: Callable[..., Any]) -> Callable[..., Any]:
     """Lengths and batch sizes stay on the CPU, whatever the device."""
 
     def call(data: Tensor, sizes: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return function(data, sizes.cpu(), *args, **kwargs)
+        return function(data, sizes.cpu().contiguous(), *args, **kwargs)
 
     return call
 
@@ -49,7 +49,7 @@ def _recurrent(layer: Callable[..., Any]) -> Api:
         if not (dropout and training and layers > 1):
             return [Reading(arguments, api=api)]
         arguments.set(0.0, 5 + _is_packed(arguments))
-        return [Reading(arguments, "replayed without the dropout between layers", certain=False, api=api)]
+        return [Reading(arguments, "replayed without the dropout between layers", api=api, replay_only=True)]
 
     constrain = constraints.when(_is_packed, constraints.rewrite(Arg(1), _batch_sizes))
     row = Api(layer, Kind.SUMMING, constrain=constrain, restore=restore, autocast=True)

@@ -8,6 +8,7 @@ import torch
 from bench_functions.api import Arguments
 from bench_functions.trees import leaves
 from checker.devices.base import Gradients
+from checker.devices.guards import Guards
 
 
 def strided_copy(tensor: torch.Tensor, device: torch.device | str = "cpu") -> torch.Tensor:
@@ -23,14 +24,27 @@ def _plain(value: Any) -> Any:
 
 
 class TorchExecution:
-    def __init__(self, function: Callable[..., Any], arguments: Arguments, wanted: Sequence[int], writes: bool) -> None:
+    """The tensors must be the call's own to write to. `buffers` are those that they lie in, where they are guarded."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: Arguments,
+        wanted: Sequence[int],
+        writes: bool,
+        buffers: Sequence[tuple[Guards, torch.Tensor]] = (),
+    ) -> None:
         self._leaves = [leaf.detach().requires_grad_(at in wanted) for at, leaf in enumerate(arguments.tensors)]
-        self._wanted = wanted
+        self._function, self._wanted, self._writes, self._buffers = function, wanted, writes, buffers
         # Autograd refuses to write to a leaf.
-        call = arguments.with_tensors([leaf.clone() for leaf in self._leaves] if writes else self._leaves)
-        result = function(*call.args, **call.kwargs)
-        self._results = leaves(call.args[0] if result is None and writes and call.args else result)
-        self.outputs = [_plain(output) for output in self._results]
+        self._given = [leaf.clone() if writes and leaf.requires_grad else leaf for leaf in self._leaves]
+        self._call = arguments.with_tensors(self._given)
+
+    def forward(self) -> list[Any]:
+        call = self._call
+        result = self._function(*call.args, **call.kwargs)
+        self._results = leaves(call.args[0] if result is None and self._writes and call.args else result)
+        return [_plain(output) for output in self._results]
 
     def backward(self, incoming: Gradients) -> Gradients:
         pairs = [
@@ -47,7 +61,10 @@ class TorchExecution:
         return [_plain(found.get(at)) for at in range(len(self._leaves))]
 
     def arguments_after(self) -> list[torch.Tensor]:
-        return [_plain(leaf) for leaf in self._leaves]
+        return [_plain(leaf) for leaf in self._given]
+
+    def guards_intact(self) -> bool:
+        return all(guards.intact(buffer.cpu()) for guards, buffer in self._buffers)
 
 
 class _Seed(torch.autograd.Function):

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Protocol
 
 import torch
@@ -22,9 +22,10 @@ class Skip(Exception):
 
 
 class Execution(Protocol):
-    """A forward pass that has run."""
+    """A call whose tensors are on the device. Unless it writes to them, it can run any number of times."""
 
-    outputs: list[Any]  # flat
+    def forward(self) -> list[Any]:
+        """The flat outputs."""
 
     def backward(self, incoming: Gradients) -> Gradients:
         """From one gradient per output to one per tensor among the arguments."""
@@ -32,29 +33,47 @@ class Execution(Protocol):
     def arguments_after(self) -> list[torch.Tensor]:
         """The device's copies of those tensors as they are now."""
 
+    def guards_intact(self) -> bool: ...
+
 
 class Device(Protocol):
     environment: Environment
     shares_bench_kernels: bool
 
-    def forward(self, framework: str, name: str, api: Api, arguments: Arguments, wanted: Sequence[int]) -> Execution:
-        """Runs a call of a dump of `framework` on copies of its tensors; `wanted` ones will need a gradient."""
-
-    def skip_reason(self, error: Exception) -> SkipReason | None:
-        """Whether an error means that the call cannot run here, as opposed to a fault."""
+    def prepare(
+        self, framework: str, name: str, api: Api, arguments: Arguments, wanted: Sequence[int], guarded: bool
+    ) -> Execution:
+        """Copies the tensors of a call from a dump of `framework`. `wanted` ones will need a gradient."""
 
 
 def writes_arguments(api: Api, arguments: Arguments) -> bool:
-    return api.mutates or _asks_for_in_place(api, arguments) or arguments.kwargs.get("out") is not None
-
-
-def _asks_for_in_place(api: Api, arguments: Arguments) -> bool:
     """Layers such as `nn.Dropout` pass `inplace` by position."""
-    position = None
-    with suppress(ValueError):  # no such parameter, or a built-in without a signature
-        position = list(inspect.signature(api.reference).parameters).index("inplace")
-    flag = arguments.get(position, "inplace")
-    return isinstance(flag, int) and bool(flag)
+    in_place = _argument(api, arguments, "inplace")
+    return api.mutates or (isinstance(in_place, int) and bool(in_place)) or arguments.kwargs.get("out") is not None
+
+
+def is_seeded(api: Api, arguments: Arguments) -> bool:
+    """Whether a random call says what it is to draw."""
+    named = (value for name, value in arguments.kwargs.items() if name.lower().startswith(("seed", "generator")))
+    return _argument(api, arguments, "seed") is not None or any(value not in (None, 0) for value in named)
+
+
+def _argument(api: Api, arguments: Arguments, name: str) -> Any:
+    position, default = _parameters(api.reference).get(name, (None, None))
+    return arguments.get(position, name, default=default)
+
+
+@lru_cache(maxsize=256)
+def _parameters(function: Callable[..., Any]) -> dict[str, tuple[int | None, Any]]:
+    """The position and the default of each."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # a built-in without a signature
+        return {}
+    return {
+        p.name: (None if p.kind is p.KEYWORD_ONLY else at, None if p.default is p.empty else p.default)
+        for at, p in enumerate(parameters)
+    }
 
 
 def method(name: str) -> Callable[..., Any]:

@@ -1,9 +1,9 @@
 """MindSpore on the CPU or an Ascend NPU, in PyNative mode."""
 
 import inspect
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,20 +16,14 @@ from bench_functions.api import Api, Arguments
 from bench_functions.counterparts import to_mindspore
 from bench_functions.trees import leaves
 from checker.devices.base import Execution, Gradients, Skip, writes_arguments
+from checker.devices.guards import Guards
 from checker.devices.host import cann_versions, processor_name
+from checker.devices.messages import gist, refusal
 from checker.devices.resolve import NAMESPACES, resolve
 from checker.errors import DeviceError
-from checker.inputs.layouts import axis_order, inverse, spaced
+from checker.inputs.layouts import axis_order, inverse
 from checker.records import Environment, SkipReason
 from checker.scoring.precision import dtype_name
-
-_NO_KERNEL = re.compile(
-    r"The kernel \w+ unregistered|Create kernelmod for op \w+ failed|Not found op \w+ on device"
-    r"|is not supported on this device|Unsupported op \[|Not implement exception|bprop not defined"
-    r"|Unsupported data type|does not support this kernel data type|must be a type of|KernelMod Init Failed"
-    r"|There is no branch to go|should not come here for"
-    r"|(?i:not supported|not support\b|only supports?\b|is not implemented)"
-)
 
 
 def _argument(value: Any) -> Any:
@@ -44,15 +38,26 @@ def _argument(value: Any) -> Any:
 
 def _upload(tensor: torch.Tensor) -> Any:
     """A copy, as a view with the same order of axes and gaps."""
-    if not tensor.is_contiguous():
-        order = axis_order(tensor.stride())
-        base = tensor.permute(order)
-        if base.is_contiguous():
-            return mint.permute(_upload(base), tuple(inverse(order)))
-        return mint.squeeze(mint.narrow(_upload(spaced(tensor)), -1, 0, 1), -1)
+    if tensor.is_contiguous():
+        return _hand_over(tensor.clone())
+    guards = Guards(tensor)
+    return _view(_hand_over(guards.view(guards.buffer(tensor)).as_strided((guards.span,), (1,))), guards)
+
+
+def _hand_over(tensor: torch.Tensor) -> Any:
+    """On the CPU the result shares the tensor's memory."""
     if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64):
         return ms.Tensor(tensor.float().numpy(), dtype=_argument(tensor.dtype))  # NumPy lacks these dtypes
-    return ms.Tensor.from_numpy(tensor.clone().numpy())
+    return ms.Tensor.from_numpy(tensor.numpy())
+
+
+def _view(span: Any, guards: Guards) -> Any:
+    """Of the memory that a tensor spans, without its margins."""
+    if guards.span > guards.shape.numel():
+        return mint.squeeze(mint.narrow(span.reshape((*guards.shape, -1)), -1, 0, 1), -1)
+    order = axis_order(guards.strides)
+    packed = span.reshape(tuple(guards.shape[axis] for axis in order))
+    return packed if order == sorted(order) else mint.permute(packed, tuple(inverse(order)))
 
 
 def _download(value: Any) -> Any:
@@ -65,50 +70,51 @@ def _download(value: Any) -> Any:
     return torch.from_numpy(np.require(value.asnumpy(), requirements=("C", "W")))
 
 
+@dataclass
 class _MindSporeExecution:
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        arguments: Arguments,
-        uploaded: list[Any],
-        wanted: Sequence[int],
-        writes: bool,
-    ) -> None:
-        self._leaves, self._wanted = uploaded, wanted
-        self._results: list[Any] = []
-        self._differentiable: list[int] = []
+    _function: Callable[..., Any]
+    _arguments: Arguments
+    _leaves: list[Any]
+    _wanted: Sequence[int]
+    _writes: bool
+    _buffers: list[tuple[Guards, Any]]
 
-        def call(*variables: Any) -> Any:
-            tensors = list(uploaded)
-            for at, variable in zip(wanted, variables, strict=True):
-                tensors[at] = variable * 1 if writes else variable  # autograd refuses to write to a leaf
-            given = arguments.with_tensors(tensors, _argument)
-            result = function(*given.args, **given.kwargs)
-            self._results = leaves(given.args[0] if result is None and writes and given.args else result)
-            self._differentiable = [
-                at
-                for at, output in enumerate(self._results)
-                if isinstance(output, ms.Tensor) and (output.is_floating_point() or output.is_complex())
-            ]
-            outputs = tuple(self._results[at] for at in self._differentiable)
-            return outputs[0] if len(outputs) == 1 else outputs
-
-        if wanted:
-            _, self._pull = ms.vjp(call, *(uploaded[at] for at in wanted))
+    def forward(self) -> list[Any]:
+        if self._wanted:
+            _, self._pull = ms.vjp(self._call, *(self._leaves[at] for at in self._wanted))
         else:
-            call()
-        self.outputs = [_download(output) for output in self._results]
+            self._call()
+        self._outputs = [_download(output) for output in self._results]
+        return self._outputs
+
+    def _call(self, *variables: Any) -> Any:
+        self._given = list(self._leaves)
+        for at, variable in zip(self._wanted, variables, strict=True):
+            self._given[at] = variable * 1 if self._writes else variable  # autograd refuses to write to a leaf
+        call = self._arguments.with_tensors(self._given, _argument)
+        result = self._function(*call.args, **call.kwargs)
+        self._results = leaves(call.args[0] if result is None and self._writes and call.args else result)
+        self._differentiable = [
+            at
+            for at, output in enumerate(self._results)
+            if isinstance(output, ms.Tensor) and (output.is_floating_point() or output.is_complex())
+        ]
+        outputs = tuple(self._results[at] for at in self._differentiable)
+        return outputs[0] if len(outputs) == 1 else outputs
 
     def backward(self, incoming: Gradients) -> Gradients:
         seeds = []
         for at in self._differentiable:
-            gradient, output = incoming[at] if at < len(incoming) else None, self.outputs[at]
+            gradient, output = incoming[at] if at < len(incoming) else None, self._outputs[at]
             seeds.append(_upload(torch.zeros_like(output) if gradient is None else gradient.to(output.dtype)))
         found = dict(zip(self._wanted, self._pull(*seeds), strict=True)) if seeds else {}
         return [_download(found.get(at)) for at in range(len(self._leaves))]
 
     def arguments_after(self) -> list[torch.Tensor]:
-        return [_download(leaf) for leaf in self._leaves]
+        return [_download(tensor) for tensor in (self._given if self._writes else self._leaves)]
+
+    def guards_intact(self) -> bool:
+        return all(guards.intact(_download(buffer)) for guards, buffer in self._buffers)
 
 
 class MindSporeDevice:
@@ -136,14 +142,25 @@ class MindSporeDevice:
         mint.neg(probe).asnumpy()
         self.environment = Environment("mindspore", kind, name, versions)
 
-    def forward(self, framework: str, name: str, api: Api, arguments: Arguments, wanted: Sequence[int]) -> Execution:
-        ms.ms_memory_recycle()  # some kernels keep state from an earlier call
-        writes, tensors = writes_arguments(api, arguments), arguments.tensors
-        function = self._function(framework, name, api, arguments)
-        return _MindSporeExecution(function, arguments, [self._tensor(t) for t in tensors], wanted, writes)
+    def prepare(
+        self, framework: str, name: str, api: Api, arguments: Arguments, wanted: Sequence[int], guarded: bool
+    ) -> Execution:
+        if self.environment.device == "cpu":
+            ms.ms_memory_recycle()  # the CPU's scatter keeps the mode of an earlier call (docs/findings.md)
+        function, uploaded, buffers = self._function(framework, name, api, arguments), [], []
+        for tensor in arguments.tensors:
+            # The way through float32 would change the bits of a bfloat16 guard.
+            if guarded and tensor.numel() > 1 and tensor.dtype != torch.bfloat16:
+                guards = Guards(tensor)
+                buffers.append((guards, _hand_over(guards.buffer(tensor))))
+                uploaded.append(_view(mint.narrow(buffers[-1][1], 0, guards.margin, guards.span), guards))
+            else:
+                uploaded.append(_upload(tensor))
+        tensors, writes = [self._adapted(tensor) for tensor in uploaded], writes_arguments(api, arguments)
+        return _MindSporeExecution(function, arguments, tensors, wanted, writes, buffers)
 
-    def _tensor(self, tensor: torch.Tensor) -> Any:
-        return _upload(tensor)
+    def _adapted(self, tensor: Any) -> Any:
+        return tensor
 
     def _function(self, framework: str, name: str, api: Api, arguments: Arguments) -> Callable[..., Any]:
         if framework != "mindspore":
@@ -152,9 +169,6 @@ class MindSporeDevice:
         if name.startswith("Primitive.") and isinstance(function, type):
             return partial(_call_primitive, function)
         return function
-
-    def skip_reason(self, error: Exception) -> SkipReason | None:
-        return SkipReason.NO_KERNEL if _NO_KERNEL.search(str(error)) else None
 
 
 def _call_primitive(primitive: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -180,8 +194,8 @@ def _counterpart(name: str, arguments: Arguments) -> Callable[..., Any]:
         try:
             return function(*given.args, **given.kwargs)
         except (TypeError, ValueError) as error:
-            if _NO_KERNEL.search(str(error)):
+            if refusal(error):
                 raise
-            raise Skip(SkipReason.NO_COUNTERPART, f"{target} refuses these arguments: {error}") from error
+            raise Skip(SkipReason.NO_COUNTERPART, f"{target} refuses these arguments: {gist(error)}") from error
 
     return call

@@ -7,8 +7,6 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-import torch
-
 from bench_functions.api import Api, Arguments
 from checker.devices.mindspore import MindSporeDevice
 from checker.devices.resolve import resolve
@@ -39,9 +37,8 @@ class AdapterDevice(MindSporeDevice):
         self.environment.framework = "mindtorch"
         self.environment.versions[package] = str(getattr(sys.modules[package], "__version__", "unknown"))
 
-    def _tensor(self, tensor: torch.Tensor) -> Any:
-        uploaded = super()._tensor(tensor)
-        return uploaded if isinstance(uploaded, self._adapter.Tensor) else self._adapter.Tensor(uploaded)
+    def _adapted(self, tensor: Any) -> Any:
+        return tensor if isinstance(tensor, self._adapter.Tensor) else self._adapter.Tensor(tensor)
 
     def _function(self, framework: str, name: str, api: Api, arguments: Arguments) -> Callable[..., Any]:
         if isinstance(api.path, str) and api.path.startswith("torch."):  # never the real torch

@@ -1,23 +1,20 @@
 """PyTorch on the CPU, a CUDA GPU or, through torch_npu, an Ascend NPU."""
 
-import re
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from importlib import import_module
+from typing import Any
 
 import torch
 
 from bench_functions.api import Api, Arguments
 from checker.devices.autograd import TorchExecution, strided_copy
 from checker.devices.base import Execution, Skip, writes_arguments
+from checker.devices.guards import GuardedAllocations, Guards
 from checker.devices.host import cann_versions, processor_name
 from checker.devices.resolve import NAMESPACES, resolve
 from checker.errors import DeviceError
 from checker.records import Environment, SkipReason
-
-_NO_KERNEL = re.compile(
-    r"not implemented|Could not run '|not supported|does not support|doesn't support|only supports?|unsupported", re.I
-)
 
 
 class PyTorchDevice:
@@ -38,16 +35,31 @@ class PyTorchDevice:
         torch.ones(1, device=self._device).cpu()
         self.environment = Environment("pytorch", kind, name, versions)
 
-    def forward(self, framework: str, name: str, api: Api, arguments: Arguments, wanted: Sequence[int]) -> Execution:
+    def prepare(
+        self, framework: str, name: str, api: Api, arguments: Arguments, wanted: Sequence[int], guarded: bool
+    ) -> Execution:
         if framework == "mindspore":  # the reference is the call's translation to PyTorch
             function = api.reference
         elif name.startswith("NPU.") and self._device.type != "npu":
             raise Skip(SkipReason.NO_KERNEL, "torch_npu operators run only on an NPU")
         else:
             function = resolve(name, api, NAMESPACES["pytorch"])
-        copies = arguments.with_tensors([strided_copy(tensor, self._device) for tensor in arguments.tensors])
-        with nullcontext() if self._device.type == "cpu" else self._device:
-            return TorchExecution(function, copies, wanted, writes_arguments(api, arguments))
+        surroundings: list[Any] = [] if self._device.type == "cpu" else [self._device]
+        buffers: list[tuple[Guards, torch.Tensor]] = []
+        if guarded:
+            for tensor in arguments.tensors:
+                guards = Guards(tensor)
+                buffers.append((guards, guards.buffer(tensor).to(self._device)))
+            copies = [guards.view(buffer) for guards, buffer in buffers]
+            if api.path:  # torch's own functions allocate out of sight
+                surroundings.append(GuardedAllocations(buffers))
+        else:
+            copies = [strided_copy(tensor, self._device) for tensor in arguments.tensors]
 
-    def skip_reason(self, error: Exception) -> SkipReason | None:
-        return SkipReason.NO_KERNEL if isinstance(error, NotImplementedError) or _NO_KERNEL.search(str(error)) else None
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as stack:
+                for surrounding in surroundings:
+                    stack.enter_context(surrounding)
+                return function(*args, **kwargs)
+
+        return TorchExecution(call, arguments.with_tensors(copies), wanted, writes_arguments(api, arguments), buffers)

@@ -111,6 +111,7 @@ class Dump:
     digest: str  # of the file's content
     calls: list[Call]  # API calls, in the order of their first record
     modules: list[Call]  # module calls and parameter gradients
+    is_own: bool = False  # `checker.record` wrote it
 
 
 def tensor_specs(value: Value) -> list[TensorSpec]:

@@ -48,7 +48,8 @@ def read_stream(stream: JsonStream, path: Path, label: str) -> Dump:
         framework = infer_framework(records.decoder.tensor_types, prefixes)
     step, rank = (_folder_number(kind, path) for kind in ("step", "rank"))
     digest = stream.hash.hexdigest()
-    return Dump(path, label, framework, task, header.get("level"), step, rank, digest, records.calls, records.modules)
+    level, is_own = header.get("level"), "apicheck_format" in header
+    return Dump(path, label, framework, task, level, step, rank, digest, records.calls, records.modules, is_own)
 
 
 def infer_framework(tensor_types: Collection[str], prefixes: Collection[str]) -> str:
@@ -89,8 +90,8 @@ def _read_top_level(stream: JsonStream, records: "Records", path: Path) -> dict[
         value = stream.value()
         if key == "apicheck_format" and value != FORMAT_VERSION:
             raise InputError(f"{path} was recorded in a newer format than version {FORMAT_VERSION}. Upgrade apicheck.")
-        if key in _HEADER and isinstance(value, str):
-            text = printable(value.strip(), 40).lower()
+        if key in _HEADER and isinstance(value, (str, int)):
+            text = printable(str(value).strip(), 40).lower()
             header[key] = text.upper() if text in ("l0", "l1", "l2") else text
         if count > 1000 and not has_data:
             break

@@ -14,7 +14,7 @@ from checker.inputs.files import torch_dtype
 _MEMORY_FORMATS = ("contiguous_format", "channels_last", "channels_last_3d", "preserve_format")
 
 
-def recorded_outputs(call: Call) -> list[Recorded]:
+def recorded_forms(call: Call) -> list[Recorded]:
     return [Recorded(spec.shape, torch_dtype(spec.dtype)) for spec in tensor_specs(call.outputs)]
 
 
@@ -29,7 +29,7 @@ def build_arguments(call: Call, make_tensor: Callable[[TensorSpec], torch.Tensor
         if isinstance(value, MemoryFormat) and value.name in _MEMORY_FORMATS:
             return getattr(torch, value.name)
         if isinstance(value, Omitted):
-            if not (outputs := recorded_outputs(call)):
+            if not (outputs := recorded_forms(call)):
                 raise InputError("the dump lost a dtype argument and has no output to tell it from")
             return outputs[0].dtype
         if isinstance(value, Opaque):
@@ -44,18 +44,3 @@ def build_arguments(call: Call, make_tensor: Callable[[TensorSpec], torch.Tensor
     ]
     kwargs = {name: value for name, value in call.kwargs.items() if name not in ("device", "pin_memory")}
     return Arguments(*map_leaves(convert, (args, kwargs)))
-
-
-def describe_arguments(call: Call) -> str:
-    """One short line, without statistics."""
-
-    def describe(value: Any) -> str:
-        if isinstance(value, TensorSpec):
-            return f"{value.dtype}{list(value.shape)}"
-        if isinstance(value, tuple):
-            return f"({', '.join(map(describe, value))})"
-        if isinstance(value, dict):
-            return ", ".join(f"{name}={describe(item)}" for name, item in value.items())
-        return value.name if isinstance(value, (DType, DeviceName, MemoryFormat)) else repr(value)
-
-    return ", ".join(map(describe, (*call.args, call.kwargs) if call.kwargs else call.args))[:400]

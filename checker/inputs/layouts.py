@@ -25,16 +25,21 @@ def with_strides_like(tensor: torch.Tensor, strides: tuple[int, ...] | None) -> 
         return tensor
     order = axis_order(strides)
     arranged = tensor.permute(order).contiguous().permute(inverse(order))
-    return spaced(tensor)[..., 0] if arranged.is_contiguous() else arranged
+    return gapped(tensor) if arranged.is_contiguous() else arranged
 
 
-def non_contiguous(tensor: torch.Tensor) -> torch.Tensor:
-    """A transposed view, or one with gaps where there are not two axes to swap."""
-    if tensor.numel() < 2:
-        return tensor
-    if not tensor.is_contiguous():
-        return tensor.contiguous()
+def gapped(tensor: torch.Tensor) -> torch.Tensor:
+    return spaced(tensor.contiguous())[..., 0] if tensor.numel() > 1 else tensor
+
+
+def transposed(tensor: torch.Tensor) -> torch.Tensor:
+    """With its last two axes swapped in memory, or with gaps where there are not two."""
     axes = [axis for axis, size in enumerate(tensor.shape) if size > 1][-2:]
-    if len(axes) < 2:
-        return spaced(tensor)[..., 0]
-    return tensor.transpose(*axes).contiguous().transpose(*axes)
+    return tensor.transpose(*axes).contiguous().transpose(*axes) if len(axes) == 2 else gapped(tensor)
+
+
+def channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    """Images and volumes, for which kernels have a path of their own. Any other tensor is returned as it is."""
+    if tensor.dim() not in (4, 5) or tensor.shape[1] == 1 or tensor.shape[2:].numel() == 1:
+        return tensor
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)

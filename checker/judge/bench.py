@@ -13,11 +13,13 @@ import torch
 from bench_functions.api import Arguments, Kind
 from bench_functions.trees import leaves
 from checker.devices.autograd import TorchExecution
-from checker.devices.base import Gradients, writes_arguments
+from checker.devices.base import Gradients, Skip, writes_arguments
+from checker.devices.messages import gist, is_out_of_memory
 from checker.dump.model import TensorSpec
 from checker.inputs.synthesis import synthesise
 from checker.judge.trial import Trial
-from checker.scoring.blocks import finite_magnitude, peak
+from checker.records import SkipReason
+from checker.scoring.blocks import finite_magnitude, identical, peak
 from checker.scoring.masks import filled, without_fill
 from checker.scoring.precision import is_inexact
 
@@ -31,11 +33,7 @@ _JUMP = 2.0**-24  # of the tensors' size: a nudge that moves an element this far
 class Outcome:
     outputs: list[Any]  # flat
     gradients: Gradients = field(default_factory=list)  # per tensor among the arguments; empty without a backward
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    phrases = ("out of memory", "can't allocate memory", "bad_alloc", "memory not enough", "memory isn't enough")
-    return isinstance(error, MemoryError) or any(phrase in str(error).lower() for phrase in phrases)
+    state: list[torch.Tensor] = field(default_factory=list)  # those tensors afterwards, if the call may write to them
 
 
 def raise_dtype(dtype: torch.dtype, least: torch.dtype | None) -> torch.dtype:
@@ -59,11 +57,40 @@ class Bench:
     def __init__(self, trial: Trial) -> None:
         self.trial, self.wanted = trial, list(trial.wanted)
         self.tensors = trial.arguments.tensors
-        self.gradient_error: Exception | None = None
-        self._precision = self._raised_precision()
+        self._gradient_error: Exception | None = None
+        self.precision = self._raised_precision()
         started = time.monotonic()
         self.first = self._first()
         self.seconds = time.monotonic() - started
+
+    def require_gradients(self) -> None:
+        if self.trial.backward_skip:
+            raise self.trial.backward_skip
+        if self._gradient_error and not self.wanted:
+            raise Skip(SkipReason.NO_REFERENCE, f"the reference has no gradient: {gist(self._gradient_error)}")
+        if not self.wanted or all(gradient is None for gradient in self.trial.incoming(self.first.outputs)):
+            raise Skip(SkipReason.CANNOT_REBUILD, "no floating-point gradient passes through this call")
+
+    def depends_on(self, at: int) -> bool:
+        """Whether the outputs move with a tensor for which the reference gives no gradient."""
+        places = iter(range(len(self.tensors)))
+        moved = self._attempt(
+            self.precision, (), lambda tensor: tensor * 0.75 + 0.125 if next(places) == at else tensor
+        )
+        return moved is None or not identical(moved.outputs, self.first.outputs)
+
+    def winners(self, at: int) -> list[torch.Tensor]:
+        """Of an operator that picks among one tensor's elements: the flat indices that win, if they rise or fall."""
+        shape, count = self.tensors[at].shape, self.tensors[at].numel()
+        rising = torch.arange(count, dtype=torch.float64).reshape(shape)
+        picks = []
+        for sign in (1, -1):
+            arguments = self.arguments_at(torch.float64)
+            tensors = [sign * rising if place == at else x for place, x in enumerate(arguments.tensors)]
+            outputs = TorchExecution(self.trial.api.reference, arguments.with_tensors(tensors), (), False).forward()
+            picked = torch.cat([sign * y.reshape(-1) for y in outputs if is_inexact(y)])
+            picks.append(picked.nan_to_num(0).clamp(0, count - 1))
+        return picks
 
     def gradient_kind(self, at: int, output_elements: int) -> Kind:
         api = self.trial.api
@@ -91,32 +118,32 @@ class Bench:
 
     def _first(self) -> Outcome:
         try:
-            return self._run(self._precision, self.wanted)
+            return self._run(self.precision, self.wanted)
         except Exception as error:
             if not self.wanted or is_out_of_memory(error):
                 raise
-            self.gradient_error = error
+            self._gradient_error = error
         # torch refuses to differentiate some arguments, such as a loss's weights.
-        self.wanted = [at for at in self.wanted if self._attempt(self._precision, [at])]
-        return self._run(self._precision, self.wanted)
+        self.wanted = [at for at in self.wanted if self._attempt(self.precision, [at])]
+        return self._run(self.precision, self.wanted)
 
     @cached_property
     def exact(self) -> Outcome:
-        if self._precision is not torch.float32:
+        if self.precision is not torch.float32:
             return self.first
         return self._attempt(torch.float64, self.wanted) or self.first
 
     @cached_property
     def native(self) -> Outcome | None:
         """At the dumped dtypes; None where torch has no such kernel."""
-        return self.first if self._precision is None else self._attempt(None, self.wanted)
+        return self.first if self.precision is None else self._attempt(None, self.wanted)
 
     @cached_property
     def control(self) -> Outcome | None:
         """What an honest kernel would give, but for the last rounding."""
         if not self.trial.api.composite and self.native:
             return self.native
-        return self.first if self._precision is torch.float32 else self._attempt(torch.float32, self.wanted)
+        return self.first if self.precision is torch.float32 else self._attempt(torch.float32, self.wanted)
 
     @cached_property
     def sensitivity(self) -> Outcome | None:
@@ -149,7 +176,7 @@ class Bench:
         return Outcome(moved[:count], moved[count:])
 
     def arguments_at(self, precision: torch.dtype | None, change: Callable[[Any], Any] = lambda x: x) -> Arguments:
-        tensors = [tensor if self.trial.reads_layout else tensor.contiguous() for tensor in self.tensors]
+        tensors = [tensor if self.trial.api.reads_layout else tensor.contiguous() for tensor in self.tensors]
         tensors = [change(tensor.to(raise_dtype(tensor.dtype, precision))) for tensor in tensors]
         return self.trial.arguments.with_tensors(
             tensors, lambda x: raise_dtype(x, precision) if isinstance(x, torch.dtype) else x
@@ -169,12 +196,16 @@ class Bench:
         self, precision: torch.dtype | None, wanted: Sequence[int], change: Callable[[Any], Any] = lambda x: x
     ) -> Outcome:
         api, arguments = self.trial.api, self.arguments_at(precision, change)
+        writes = writes_arguments(api, arguments)
+        if writes:
+            arguments = arguments.with_tensors([tensor.clone() for tensor in arguments.tensors])
         with default_dtype(precision):
-            execution = TorchExecution(api.reference, arguments, wanted, writes_arguments(api, arguments))
-            if not wanted:
-                return Outcome(execution.outputs)
-            incoming = [
-                None if gradient is None else change(gradient.contiguous().to(raise_dtype(gradient.dtype, precision)))
-                for gradient in self.trial.incoming(execution.outputs)
-            ]
-            return Outcome(execution.outputs, execution.backward(incoming))
+            execution = TorchExecution(api.reference, arguments, wanted, writes)
+            outcome = Outcome(execution.forward(), state=execution.arguments_after() if writes else [])
+            if wanted:
+                incoming = [
+                    g if g is None else change(g.contiguous().to(raise_dtype(g.dtype, precision)))
+                    for g in self.trial.incoming(outcome.outputs)
+                ]
+                outcome.gradients = execution.backward(incoming)
+            return outcome

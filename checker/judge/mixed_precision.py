@@ -9,9 +9,6 @@ from bench_functions.api import Api, Arguments, Kind, Recorded
 from bench_functions.trees import leaves
 from checker.scoring.precision import dtype_name
 
-# Changing the dtype is their own work.
-_CASTS = ("astype", "bfloat16", "cast", "double", "float", "half", "to", "type", "type_as", "view")
-
 
 class Cast(NamedTuple):
     dtype: torch.dtype
@@ -23,7 +20,9 @@ def implicit_cast(
     framework: str, name: str, api: Api, arguments: Arguments, recorded: Sequence[Recorded]
 ) -> Cast | None:
     given = {tensor.dtype for tensor in arguments.tensors if tensor.is_floating_point()}
-    result = next((output.dtype for output in recorded if output.dtype.is_floating_point), None)
+    # Statistics beside the main output stay in float32.
+    floating = (output.dtype for output in recorded if output.dtype.is_floating_point)
+    result = min(floating, key=lambda dtype: dtype.itemsize, default=None)
     names_dtype = any(isinstance(x, torch.dtype) for x in leaves((arguments.args, arguments.kwargs)))
     if result is None or names_dtype or given <= {result} or api.kind is Kind.SHAPE_ONLY or name.startswith("NPU."):
         return None
@@ -31,9 +30,9 @@ def implicit_cast(
     promotes_itself = api.kind in (Kind.POINTWISE, Kind.EXACT) and result in given
     raised = result == torch.float32 and torch.float64 not in given and not promotes_itself
     if api.kind is not Kind.EXACT and (raised or (lowered and api.autocast)):
-        return Cast(result)
+        return Cast(result, note=f"the inputs are cast to {dtype_name(result)}, as under mixed precision")
     # Autocast has lists of operators; a MindSpore cell under `to_float` casts the inputs of every one.
-    if framework != "mindspore" or not (lowered or raised) or name.rpartition(".")[2].lower() in _CASTS:
+    if framework != "mindspore" or not (lowered or raised) or api.casts:
         return None
     note = f"the inputs are cast to {dtype_name(result)}, as under to_float"
     certain = api.kind is not Kind.RANDOM and (result not in given or (promotes_itself and not api.mutates))

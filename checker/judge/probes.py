@@ -1,135 +1,141 @@
-"""Probes repeat a call that passed with another layout, special values or nearby shapes."""
+"""Probes repeat a call with another layout, narrower or special values, or nearby shapes."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from bench_functions.api import Kind
-from checker.devices.base import Execution, Skip, writes_arguments
-from checker.inputs.layouts import non_contiguous
+from checker.devices.base import Skip, writes_arguments
+from checker.inputs.layouts import channels_last, gapped, transposed
 from checker.inputs.variations import nearby_sizes, resized, with_one_special, with_special_pairs
-from checker.judge.bench import Bench, Outcome
-from checker.judge.comparison import Judge
-from checker.judge.session import DeviceFault, Session
+from checker.judge.bench import Bench
+from checker.judge.observations import BACKWARD, FORWARD
+from checker.judge.repeats import is_device_kernel, repeat, repeat_finding, require_new_draws
+from checker.judge.replay import Replay, Variation
+from checker.judge.session import rebuilding
 from checker.judge.trial import Trial
-from checker.records import CaseResult, Score, Status, Verdict
-from checker.scoring.blocks import same_bits
-from checker.scoring.precision import dtype_name
+from checker.plan.case import Case
+from checker.records import Status
 
-LAYOUT_CAUSE = "only when non-contiguous"
-CHANGED_INPUT_CAUSE = "changes its input"
-
-
-@dataclass
-class Variation:
-    probe: str
-    trial: Trial
-    description: str
+PROBES_THAT_VARY = ("layout", "merged", "shapes", "values")
+_IN_GRADIENTS = "with non-contiguous incoming gradients"
 
 
-def variations(trial: Trial, probe: str, outputs: list[Any]) -> Iterator[Variation]:
-    tensors = trial.arguments.tensors
-    if probe == "layout":
-        slots = [None if slot is None else non_contiguous(slot) for slot in trial.incoming(outputs)]
-        if not trial.reads_layout and any(x is not None and x.numel() > 1 for x in (*tensors, *slots)):
-            arguments = trial.arguments.with_tensors([non_contiguous(tensor) for tensor in tensors])
-            yield Variation(probe, replace(trial, arguments=arguments, slots=slots), "with non-contiguous inputs")
-            if trial.wanted:  # `view` refuses such inputs, but must take such gradients
-                yield Variation(probe, replace(trial, slots=slots), "with non-contiguous incoming gradients")
-    elif probe == "values":
-        shape = next((output.shape for output in outputs if isinstance(output, torch.Tensor)), None)
-        selects = trial.api.kind in (Kind.EXACT, Kind.RANKING)
-        if (selects or trial.api.kind is Kind.POINTWISE) and tensors and shape == max(tensors, key=torch.numel).shape:
-            varied = with_special_pairs(tensors)
-        else:
-            varied = with_one_special(tensors, (math.nan, math.inf, -math.inf) if selects else (math.nan,))
-        for special in varied:  # gradients at such values are a matter of convention
-            yield Variation(probe, replace(trial, wanted=()).constrained(special), "with special values")
-    else:
-        for size, other in nearby_sizes(tensors):
-            arguments = trial.arguments.with_tensors(tensors, lambda x: other if type(x) is int and x == size else x)  # noqa: B023
-            nearby = replace(trial, arguments=arguments, recorded=())
-            try:
-                nearby = nearby.constrained([resized(tensor, size, other) for tensor in tensors])
-            except Exception:  # the sizes no longer fit together
-                continue
-            yield Variation(probe, nearby, f"with size {other} in place of {size}")
-
-
-def run_probes(judge: Judge, session: Session, plain: Outcome, result: CaseResult) -> None:
-    trial = judge.trial
-    if trial.is_random or trial.api.kind is Kind.SHAPE_ONLY:
+def run_probes(plain: Replay) -> None:
+    """After the first launch of the call as it was dumped."""
+    trial, session = plain.trial, plain.session
+    probes, outputs = session.task.options.probes, plain.tested.outputs
+    if not probes or trial.api.kind is Kind.SHAPE_ONLY or any(o.is_fault for o in plain.observations):
         return
-    for probe in ("layout", "shapes", "values"):
-        if probe not in session.task.options.probes:
-            continue
-        for variation in variations(trial, probe, plain.outputs):
-            open_directions = [name for name, verdict in result.verdicts.items() if verdict.status is Status.PASS]
-            if "forward" not in open_directions and (probe != "layout" or not open_directions):
-                break
-            verdicts = _try(variation, judge, session, plain, "backward" in open_directions)
-            for direction in set(verdicts) & set(open_directions):
-                _report(variation, verdicts[direction], result.verdicts[direction])
-            if probe == "layout" and set(verdicts) >= set(open_directions):
-                break
-
-
-def _try(variation: Variation, judge: Judge, session: Session, plain: Outcome, backward: bool) -> dict[str, Verdict]:
-    """The verdicts of the directions that ran. A device may refuse a varied call, but not crash on it."""
-    trial, probe, verdicts, direction = variation.trial, variation.probe, {}, "forward"
-    try:
-        if probe != "layout":
-            judge = judge.on(Bench(trial))
-        execution = session.forward(trial, judge.bench, probe)
-        repeated = probe == "layout" and all(map(identical, execution.outputs, plain.outputs))
-        verdicts[direction] = Verdict(Status.PASS) if repeated else judge.forward(execution.outputs)
-        if backward and judge.bench.wanted:
-            direction = "backward"
-            gradients = session.backward(execution, trial.incoming(execution.outputs), judge.bench, probe)
-            repeated = probe == "layout" and all(map(identical, gradients, plain.gradients))
-            verdicts[direction] = Verdict(Status.PASS) if repeated else judge.backward(execution.outputs, gradients)
-    except DeviceFault as fault:
-        if fault.fatal:
-            verdicts[direction] = Verdict(Status.ERROR, str(fault))
-    except Skip:
-        pass
-    except Exception:
-        if probe == "layout":  # the other probes make calls that the bench may refuse
-            raise
-    return verdicts
-
-
-def _report(variation: Variation, found: Verdict, verdict: Verdict) -> None:
-    if not found.status.is_finding:
-        return
-    # The dumped call never meets the special values.
-    verdict.status = Status.WARNING if variation.probe == "values" else found.status
-    verdict.message = f"{variation.description}, {found.message}"
-    for score in found.scores or [Score(0, found.status, "", "", (), message=found.message)]:
-        if score.status.is_finding:
-            status = Status.WARNING if variation.probe == "values" else score.status
-            cause = LAYOUT_CAUSE if variation.probe == "layout" else score.cause
-            message = f"{variation.description}, {score.message}"
-            verdict.scores.append(replace(score, status=status, probe=variation.probe, message=message, cause=cause))
-
-
-def changed_arguments(trial: Trial, execution: Execution, result: CaseResult) -> None:
-    """Reports a kernel that wrote to an input."""
-    if writes_arguments(trial.api, trial.arguments):
-        return
-    for at, (before, after) in enumerate(zip(trial.arguments.tensors, execution.arguments_after(), strict=True)):
-        if not same_bits(before, after) and not (before.isnan() & after.isnan() | (before == after)).all():
-            dtype, message = dtype_name(before.dtype), f"the call changed its input tensor {at}"
-            change = Score(0, Status.ERROR, dtype, dtype, tuple(before.shape), None, message, CHANGED_INPUT_CAUSE)
-            result.forward = Verdict.of([*result.forward.scores, change])
+    right = {o.direction for o in plain.observations if o.status is Status.PASS}
+    failed = any(o.status.is_finding for o in plain.observations)
+    if trial.is_random:
+        return None if failed else require_new_draws(plain)
+    before = len(session.kept)
+    (repeat_finding if failed else repeat)(plain)
+    plain.release()
+    # A call that fails in the dumped layout may be right in the usual one.
+    for probe in PROBES_THAT_VARY if right or plain.last_launch.strided else ():
+        if probe != "layout" and FORWARD not in right:
             return
+        if probe in probes or probe == "merged":
+            for replay in _replays(plain, probe, outputs):
+                if any(o.is_fault for o in session.kept[before:]):
+                    return
+                observations = replay.launch()
+                if any(o.status.is_finding and o.direction in right for o in observations):
+                    repeat_finding(replay)
+                    if probe == "layout":  # strides are not to blame for what a plain repeat also shows
+                        repeat_finding(plain)
+                    right -= {o.direction for o in observations if o.status.is_finding}
+                    if not right or (probe != "layout" and FORWARD not in right):
+                        break
 
 
-def identical(left: Any, right: Any) -> bool:
-    """Python values count as identical: no layout reaches them."""
-    if isinstance(left, torch.Tensor) and isinstance(right, torch.Tensor):
-        return same_bits(left, right)
-    return not isinstance(left, torch.Tensor) and not isinstance(right, torch.Tensor)
+def _replays(plain: Replay, probe: str, outputs: list[Any]) -> Iterator[Replay]:
+    session, backward_ran = plain.session, False
+    for variation in variations(session.task.case, plain.trial, probe, outputs, is_device_kernel(plain)):
+        if probe != "layout":
+            try:
+                with rebuilding():
+                    bench = Bench(variation.trial)
+            except Skip:  # the bench does not take this call either
+                continue
+            yield Replay(session, plain.comparison.on(bench), variation)
+        elif variation.description != _IN_GRADIENTS or not backward_ran:
+            replay = Replay(session, plain.comparison, variation, like=plain)
+            yield replay
+            launched = replay.last_launch.strided and replay.observations
+            backward_ran |= any(o.direction == BACKWARD and not o.skip for o in launched or ())
+
+
+def variations(case: Case, trial: Trial, probe: str, outputs: list[Any], thorough: bool = True) -> Iterator[Variation]:
+    if probe == "layout":
+        return _layouts(trial, outputs, thorough)
+    if probe == "merged":
+        return _narrowest(case, trial)
+    return _special_values(trial, outputs) if probe == "values" else _nearby_shapes(trial)
+
+
+def _layouts(trial: Trial, outputs: list[Any], thorough: bool) -> Iterator[Variation]:
+    tensors, incoming = trial.arguments.tensors, trial.incoming(outputs)
+    everything = [tensor for tensor in (*tensors, *incoming) if tensor is not None]
+    if trial.api.reads_layout or not any(tensor.numel() > 1 for tensor in everything):
+        return
+
+    def laid_out(description: str, arrange: Callable[[Any], Any], inputs: bool = True, **changes: Any) -> Variation:
+        arguments = trial.arguments.with_tensors(list(map(arrange, tensors))) if inputs else trial.arguments
+        slots = [None if gradient is None else arrange(gradient) for gradient in incoming]
+        return Variation(replace(trial, arguments=arguments, slots=slots, **changes), "layout", description, True)
+
+    contiguous = all(tensor.is_contiguous() for tensor in everything)
+    if not contiguous:
+        yield laid_out("with contiguous inputs", torch.Tensor.contiguous)
+    if thorough and contiguous:
+        yield laid_out("with its inputs inside a larger buffer", torch.Tensor.contiguous)
+    if trial.api.contiguous_only:
+        return
+    if contiguous or thorough:
+        yield laid_out("with non-contiguous inputs", transposed)
+        if trial.wanted:  # `view` refuses such inputs, but must take such gradients
+            yield laid_out(_IN_GRADIENTS, transposed, inputs=False)
+    if writes_arguments(trial.api, trial.arguments):  # with a gradient, autograd would hand the kernel a packed copy
+        yield laid_out("with gaps between its elements", gapped, wanted=())
+    # On the CPU, only PyTorch's layers have such a path.
+    has_path = thorough or (trial.framework == "pytorch" and trial.api.kind not in (Kind.EXACT, Kind.POINTWISE))
+    if has_path and any(tensor.dim() in (4, 5) for tensor in tensors):
+        yield laid_out("with channels-last inputs", channels_last)
+
+
+def _narrowest(case: Case, trial: Trial) -> Iterator[Variation]:
+    if case.narrowest:
+        narrow = trial.redrawn(case.narrowest, case.seed + 1)
+        yield Variation(narrow, "merged", "with the narrowest values of the merged calls")
+
+
+def _special_values(trial: Trial, outputs: list[Any]) -> Iterator[Variation]:
+    tensors = trial.arguments.tensors
+    shape = next((output.shape for output in outputs if isinstance(output, torch.Tensor)), None)
+    selects = trial.api.kind in (Kind.EXACT, Kind.RANKING)
+    if (selects or trial.api.kind is Kind.POINTWISE) and tensors and shape == max(tensors, key=torch.numel).shape:
+        varied = with_special_pairs(tensors)
+    else:
+        varied = with_one_special(tensors, (math.nan, math.inf, -math.inf) if selects else (math.nan,))
+    for special in varied:  # gradients at such values are a matter of convention
+        yield Variation(replace(trial, wanted=()).constrained(special), "values", "with special values")
+
+
+def _nearby_shapes(trial: Trial) -> Iterator[Variation]:
+    tensors = trial.arguments.tensors
+    for size, other in nearby_sizes(tensors):
+        arguments = trial.arguments.with_tensors(tensors, lambda x: other if type(x) is int and x == size else x)  # noqa: B023
+        try:
+            with rebuilding():
+                nearby = replace(trial, arguments=arguments, recorded=())
+                nearby = nearby.constrained([resized(tensor, size, other) for tensor in tensors])
+        except Skip:  # the sizes no longer fit together
+            continue
+        yield Variation(nearby, "shapes", f"with size {other} in place of {size}")

@@ -1,4 +1,4 @@
-"""Judges the outputs and gradients that a tensor dump recorded, with no device."""
+"""Observes the outputs and gradients that a tensor dump recorded, with no device."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,41 +7,90 @@ from typing import Any
 
 import torch
 
+from bench_functions.api import Kind
+from bench_functions.arguments import widened
 from bench_functions.trees import leaves
 from checker.devices.base import Gradients, Skip
 from checker.dump.model import TensorSpec, tensor_specs
-from checker.judge.bench import Bench
-from checker.judge.comparison import Judge
+from checker.judge.bench import Bench, Outcome
+from checker.judge.comparison import Comparison, misshapen
+from checker.judge.observations import BACKWARD, Observation
+from checker.judge.session import as_skip
 from checker.judge.trial import Trial, argument_slots, read_real
 from checker.plan.case import Case
-from checker.records import SkipReason, Status, Verdict
-from checker.scoring.precision import is_inexact
+from checker.records import Failure, SkipReason, Status
+from checker.scoring.blocks import peak
+from checker.scoring.precision import is_inexact, precision_of
 
 _MOST_ORDERS = 24
+_CLOSE = 0.01  # of the output's deviation: wide enough for TF32, and far too narrow for another stride
+_BEYOND_ANY_ATTRIBUTE = 64  # times the largest value that a guess gives
 
 
-def recorded_results(case: Case) -> list[Any]:
+def recorded_outputs(case: Case, trial: Trial) -> list[Any]:
     if case.call.outputs is None:
         raise Skip(SkipReason.NEEDS_REPLAY, "the dump has no output for this call, which may have raised; use --replay")
-    outputs = [read_real(case, x) if isinstance(x, TensorSpec) else x for x in leaves(case.call.outputs)]
+    tensors = iter(trial.recorded)
+    outputs = [next(tensors).values if isinstance(x, TensorSpec) else x for x in leaves(case.call.outputs)]
     if outputs and all(output is None for output in outputs):
         raise Skip(SkipReason.NEEDS_REPLAY, "the call returns nothing, so the dump holds no result; use --replay")
     return outputs
 
 
-def judge_recorded_gradients(case: Case, judge: Judge, outputs: list[Any]) -> Verdict:
+def observe_record(case: Case, comparison: Comparison, outputs: list[Any]) -> tuple[list[Observation], Outcome]:
+    trial, tested = comparison.trial, Outcome(outputs)
+    forward = comparison.observe_forward(tested)
+    if forward.mismatches and (trial.basis.guess or trial.replay_only):
+        _measure_mismatch(forward, comparison, outputs)
+    if trial.replay_only and not forward.impossible and forward.failure in (None, Failure.VALUES, Failure.SPREAD):
+        raise Skip(SkipReason.NEEDS_REPLAY, "the dump does not hold what the call drew at random; use --replay")
+    if not case.has_backward:
+        return [forward], tested
+    try:
+        comparison.bench.require_gradients()
+        return [forward, _observe_gradients(case, comparison, tested, forward.status is Status.PASS)], tested
+    except Exception as error:
+        skip = as_skip(error)
+        return [forward, Observation(BACKWARD, basis=trial.basis, skip=skip.reason, message=str(skip))], tested
+
+
+def _measure_mismatch(observation: Observation, comparison: Comparison, outputs: list[Any]) -> None:
+    """How near a guess comes, and whether any other could come nearer."""
+    bench, guess, shares = comparison.bench, comparison.trial.basis.guess, []
+    for score in observation.mismatches:
+        if score.metrics is None or not is_inexact(tested := outputs[score.index]):
+            shares.append(0.0)
+            continue
+        tested, expected = widened(tested).flatten(), widened(bench.first.outputs[score.index]).flatten()
+        limit = _CLOSE * expected.nan_to_num(0, 0, 0).std(correction=0)
+        close = (tested - expected).abs() <= limit + 2 * precision_of(outputs[score.index].dtype).eps * expected.abs()
+        shares.append(close[(tested != 0) | (expected != 0)].double().mean().nan_to_num(0).item())
+        finite = bool(expected.isfinite().all()) and all(x.isfinite().all() for x in bench.tensors)
+        observation.impossible |= (
+            (finite and not tested.isfinite().all())
+            or peak(tested) > _BEYOND_ANY_ATTRIBUTE * max(map(peak, (expected, *bench.tensors)))
+            or bool(guess and guess.telling and not tested.any())
+            # Whatever its window, pooling picks among its input's values.
+            or (comparison.api.kind is Kind.RANKING and not torch.isin(tested, widened(bench.tensors[0])).all())
+        )
+    observation.agreement = 1 - sum(1 - share for share in shares) / len(observation.scores)
+
+
+def _observe_gradients(case: Case, comparison: Comparison, tested: Outcome, guess_fits: bool) -> Observation:
     """msprobe writes a Primitive's incoming gradients as they arrive, so outputs of one shape may trade theirs."""
-    verdict = _judge_gradients(case, judge, outputs)
-    if not (verdict.status.is_finding and case.call.api.startswith("Primitive.") and case.call.leaf_gradients is None):
-        return verdict
-    orders = _other_orders(judge.trial, outputs)
+    observation = _in_one_order(case, comparison, tested)
+    in_any_order = case.call.api.startswith("Primitive.") and case.call.leaf_gradients is None
+    if not (observation.mismatches and in_any_order and guess_fits):
+        return observation
+    orders = _other_orders(comparison.trial, tested.outputs)
     for slots in islice(orders, _MOST_ORDERS):
-        other = _judge_gradients(case, judge.on(Bench(replace(judge.trial, slots=slots))), outputs)
+        reordered = comparison.on(Bench(replace(comparison.trial, slots=slots)))
+        other = _in_one_order(case, reordered, Outcome(tested.outputs))
         if other.status is Status.PASS:
-            return other
+            return replace(other, notes=[*other.notes, "the incoming gradients are taken in the order that fits"])
     if next(orders, None):
-        raise Skip(SkipReason.NEEDS_REPLAY, "the dump does not say which output each gradient is of; use --replay")
-    return verdict
+        observation.doubt = "the dump does not say which output each incoming gradient is of; use --replay"
+    return observation
 
 
 def _other_orders(trial: Trial, outputs: list[Any]) -> Iterator[Gradients]:
@@ -62,40 +111,47 @@ def _other_orders(trial: Trial, outputs: list[Any]) -> Iterator[Gradients]:
             yield list(map(dict(zip(order, slots, strict=True)).get, range(len(outputs))))
 
 
-def _judge_gradients(case: Case, judge: Judge, outputs: list[Any]) -> Verdict:
-    call, trial, bench = case.call, judge.trial, judge.bench
+def _in_one_order(case: Case, comparison: Comparison, tested: Outcome) -> Observation:
+    call, bench = case.call, comparison.bench
     if case.framework == "pytorch" and call.leaf_gradients is None:
         raise Skip(SkipReason.NEEDS_REPLAY, "msprobe's PyTorch dumps do not record input gradients; use --replay")
-    gradients: Gradients = [None] * len(bench.tensors)
+    unplaced: list[torch.Tensor] = []
     if (slots := argument_slots(call)) is not None:
-        for at in bench.wanted:
-            origin = trial.origins[at]
-            if origin is not None and (spec := slots.get(origin)):
-                gradients[at] = read_real(case, spec)
+        specs = {at: slots.get(origin) for at in bench.wanted if (origin := comparison.trial.origins[at]) is not None}
+        found = {at: read_real(case, spec) for at, spec in specs.items() if spec}
     else:
-        _match_by_fit(judge, [read_real(case, spec) for spec in tensor_specs(call.grad_inputs)], gradients)
-    known = [at for at, gradient in enumerate(gradients) if gradient is not None]
-    if not known:
+        found, unplaced = _match_by_fit(comparison, [read_real(case, spec) for spec in tensor_specs(call.grad_inputs)])
+    if not found and not unplaced:
         raise Skip(SkipReason.NEEDS_REPLAY, "the dump did not record this call's gradients; use --replay")
     # Autocast hands back a gradient in the dtype that the argument had before it was cast.
-    narrowed = [
-        g.to(x.dtype) if g is not None and g.dtype.itemsize > x.dtype.itemsize else g
-        for g, x in zip(gradients, bench.tensors, strict=True)
+    tested.gradients = [
+        found[at].to(x.dtype) if at in found and found[at].dtype.itemsize > x.dtype.itemsize else found.get(at)
+        for at, x in enumerate(bench.tensors)
     ]
-    return judge.backward(outputs, narrowed, known)
+    observation = comparison.observe_backward(tested, list(found)) if found else Observation(BACKWARD)
+    observation.basis = comparison.trial.basis
+    for gradient in unplaced:
+        observation.scores.append(misshapen(len(observation.scores), gradient, gradient, "no argument has that shape"))
+    shapes = [bench.tensors[at].shape for at in bench.wanted]
+    if slots is None and len(set(shapes)) < len(shapes):
+        observation.notes.append("the dump has the gradients in no fixed order, so each goes to the argument it fits")
+    return observation
 
 
-def _match_by_fit(judge: Judge, recorded: list[torch.Tensor], gradients: Gradients) -> None:
-    """A Primitive's gradients come in any order, so each goes to the argument that it fits best."""
-    expected = judge.bench.first.gradients
+def _match_by_fit(
+    comparison: Comparison, recorded: list[torch.Tensor]
+) -> tuple[dict[int, torch.Tensor], list[torch.Tensor]]:
+    """A Primitive's gradients by the argument that each fits best, and those whose shape no argument has."""
+    bench = comparison.bench
     fits = sorted(
-        (judge.fits_gradient(at, gradient), at, slot)
-        for at in judge.bench.wanted
+        (comparison.distance_of_gradient(at, gradient), at, slot)
+        for at in bench.wanted
         for slot, gradient in enumerate(recorded)
-        if (bench := expected[at]) is not None and bench.shape == gradient.shape
+        if bench.tensors[at].shape == gradient.shape
     )
-    used = set()
+    slots: dict[int, int] = {}
     for _, at, slot in fits:
-        if gradients[at] is None and slot not in used:
-            gradients[at] = recorded[slot]
-            used.add(slot)
+        if at not in slots and slot not in slots.values():
+            slots[at] = slot
+    shapes = {tensor.shape for tensor in bench.tensors}
+    return {at: recorded[slot] for at, slot in slots.items()}, [g for g in recorded if g.shape not in shapes]

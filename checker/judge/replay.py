@@ -1,157 +1,223 @@
-"""Judges one case, inside a worker."""
+"""The one device loop. The check, the probes, the search for a script and `overflow --replay` all launch through it."""
 
-from collections.abc import Callable
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from bench_functions.catalogue import lookup
-from checker.devices.base import Execution, Skip
-from checker.dump.model import tensor_specs
-from checker.inputs.arguments import describe_arguments
-from checker.judge.bench import Bench, Outcome
-from checker.judge.comparison import Judge
-from checker.judge.probes import changed_arguments, run_probes
-from checker.judge.received import judge_exchange
-from checker.judge.recorded import judge_recorded_gradients, recorded_results
-from checker.judge.session import DeviceFault, Session, as_skip, gist
-from checker.judge.trial import Trial, build_trials
-from checker.plan.case import Case, Task
-from checker.records import CaseResult, SkipReason, Status, Verdict
+from bench_functions.api import Recorded
+from checker.devices.base import Execution, Gradients, Skip, writes_arguments
+from checker.devices.messages import rejects_arguments
+from checker.judge.bench import Outcome
+from checker.judge.comparison import Comparison
+from checker.judge.observations import BACKWARD, FORWARD, Launch, Observation
+from checker.judge.session import DeviceRaised, Session, as_skip
+from checker.judge.trial import Trial
+from checker.records import Failure, Score, SkipReason, Status
+from checker.scoring.blocks import identical
+from checker.scoring.precision import dtype_name
 
 
-def judge_case(task: Task, session: Session) -> CaseResult:
-    case = task.case
-    results: list[CaseResult] = []
-    try:
-        if case.exchange:
-            return judge_exchange(case, case.exchange, task.options.standard)
-        if not (api := lookup(case.framework, case.call.api)):
-            raise Skip(SkipReason.NO_REFERENCE, f"the catalogue has no reference for {case.call.api}")
-        on_npu = case.replay and session.device is not None and session.device.environment.device == "npu"
-        for trial in build_trials(case, api):
-            if (trial.cpu_only and on_npu) or (trial.fallback and case.replay and results[-1].status.is_finding):
-                continue
-            results.append(judge_trial(trial, session))
-            # Both sides of a replay follow one reading, so only a point that vendors leave open needs the next.
-            if results[-1].status is Status.PASS or (
-                case.replay and not trial.certain and results[-1].status.is_finding
-            ):
-                break
-    except Exception as error:
-        results.append(_skipped(case, as_skip(error)))
-    result = next((result for result in results if result.status is Status.PASS), None)
-    result = result or next((result for result in results if result.status.is_finding), results[0])
-    if result.status.is_finding:
-        result.signature = describe_arguments(case.call)
-    specs = tensor_specs((case.call.args, case.call.kwargs))
-    if any(spec.max is None and not spec.data_name and 0 not in spec.shape for spec in specs):
-        result.notes.append("the dump has no statistics for an input, so values near 1 were used")
-    return result
+@dataclass
+class Variation:
+    """A call to launch: the dumped one, or what a probe makes of it."""
+
+    trial: Trial
+    probe: str = ""
+    description: str = ""
+    guarded: bool = False  # its tensors lie among guard values
 
 
-def judge_trial(trial: Trial, session: Session) -> CaseResult:
-    case = session.task.case
-    try:
-        bench = Bench(trial)
-        judge = Judge(bench, session.task.options.standard, _ran_bench_kernels(session))
-        result = _replay(judge, session) if case.replay else _judge_recorded(judge, case)
-    except Exception as error:
-        return _skipped(case, as_skip(error))
-    if trial.note:
-        result.notes.append(trial.note)
-    if bench.wanted and (left := len(trial.wanted) - len(bench.wanted)):
-        result.notes.append(f"the reference has no gradient for {left} of the arguments")
-    return result
+class Replay:
+    """Launches one call, as often as asked, and observes each launch."""
 
+    def __init__(
+        self, session: Session, comparison: Comparison, variation: Variation | None = None, like: "Replay | None" = None
+    ) -> None:
+        """`like` has launched the same values. What is identical to its first results is not scored again."""
+        self.session, self.comparison = session, comparison
+        self.variation = variation or Variation(comparison.trial)
+        self.trial = self.variation.trial
+        self.wanted = comparison.bench.wanted if self.trial.wanted else []
+        self.launches = 0
+        self.fastest = math.inf  # the seconds that the device took for a launch
+        self._seconds = 0.0
+        self.tested = Outcome([])  # of the last launch
+        self.observations: list[Observation] = []  # of the last launch
+        self._first: dict[str, tuple[list[Any], Observation]] = dict(like._first) if like else {}
+        self._execution: Execution | None = None
+        self._writes = writes_arguments(self.trial.api, self.trial.arguments)
+        tensors = (*self.trial.arguments.tensors, *self.trial.slots)
+        self._strided = any(tensor is not None and not tensor.is_contiguous() for tensor in tensors)
+        self._limit = session.time_limit(comparison.bench.seconds)
 
-def _ran_bench_kernels(session: Session) -> bool:
-    case = session.task.case
-    if case.replay:
-        return session.device is not None and session.device.shares_bench_kernels
-    return case.framework == "pytorch" and any(spec.device == "cpu" for spec in tensor_specs(case.call.outputs))
+    @property
+    def last_launch(self) -> Launch:
+        return Launch(self.variation.probe, self.variation.description, self.launches - 1, self._strided)
 
+    def launch(self, keep_right: bool = True) -> list[Observation]:
+        """Each observation is kept as soon as it is made, since the next step may end the process."""
+        self.launches += 1
+        self.tested, self.observations, self._seconds = Outcome([]), [], 0.0
+        for observation in self._observe():
+            self.observations.append(observation)
+            if keep_right or observation.status is not Status.PASS:
+                self.session.keep(observation)
+        self.fastest = min(self.fastest, self._seconds)
+        return self.observations
 
-def _skipped(case: Case, skip: Skip) -> CaseResult:
-    return case.unjudged(skip.reason, str(skip))
+    def launch_unjudged(self) -> bool:
+        """Whether the device ran it. Only a fault is kept."""
 
+        def run() -> Observation:
+            self.tested = self._run_forward()
+            return Observation(FORWARD)
 
-def _verdict(decide: Callable[[], Verdict]) -> Verdict:
-    try:
-        return decide()
-    except DeviceFault as fault:
-        return Verdict(Status.ERROR, str(fault))
-    except Exception as error:
-        skip = as_skip(error)
-        return Verdict.skip(skip.reason, str(skip))
+        def pull() -> Observation:
+            self.tested.gradients = self._run_backward()
+            return Observation(BACKWARD)
 
+        self.launches += 1
+        self.observations = [self._attempt(FORWARD, run)]
+        if self.wanted and self.observations[0].status is Status.PASS:
+            self.observations.append(self._attempt(BACKWARD, pull))
+        if self.observations[-1].is_fault:
+            self.session.keep(self.observations[-1])
+        return self.observations[0].status is Status.PASS
 
-def _require_gradients(bench: Bench) -> None:
-    if bench.trial.backward_skip:
-        raise bench.trial.backward_skip
-    if bench.gradient_error and not bench.wanted:
-        raise Skip(SkipReason.NO_REFERENCE, f"the reference has no gradient: {gist(bench.gradient_error)}")
-    if not bench.wanted or all(gradient is None for gradient in bench.trial.incoming(bench.first.outputs)):
-        raise Skip(SkipReason.CANNOT_REBUILD, "no floating-point gradient passes through this call")
+    def _run_forward(self) -> Outcome:
+        assert self.session.device is not None
+        trial = self.trial
+        with self._watched(FORWARD):
+            if self._execution is None or self._writes:
+                self._execution = None  # frees the device's copies first
+                self._execution = self.session.device.prepare(
+                    trial.framework, trial.name, trial.api, trial.arguments, self.wanted, self.variation.guarded
+                )
+            outputs = self._execution.forward()
+            judges_state = self._writes and self.session.device.environment.framework == trial.framework
+            return Outcome(outputs, state=self._execution.arguments_after() if judges_state else [])
 
+    def _run_backward(self) -> Gradients:
+        assert self._execution is not None
+        incoming = self.trial.incoming(self.tested.outputs)
+        with self._watched(BACKWARD):
+            return self._execution.backward(incoming)
 
-def _judge_recorded(judge: Judge, case: Case) -> CaseResult:
-    outputs = recorded_results(case)
+    def release(self) -> None:
+        """Frees the device's copies."""
+        self._execution = None
 
-    def backward() -> Verdict:
-        _require_gradients(judge.bench)
-        return judge_recorded_gradients(case, judge, outputs)
+    def follow(self, comparison: Comparison, observations: list[Observation]) -> None:
+        """From now on, holds launches against another reading, under which the first one gave these observations."""
+        self.comparison, self.observations = comparison, observations
+        self._first = {
+            o.direction: (self._first[o.direction][0], o) for o in observations if o.direction in self._first
+        }
 
-    result = CaseResult(judge.forward(outputs), _verdict(backward) if case.has_backward else None)
-    if result.forward.status.is_finding and not judge.trial.certain:
-        guess = f"the recorded output does not fit a guess ({judge.trial.note}); --replay needs no guess"
-        return _skipped(case, Skip(SkipReason.CANNOT_REBUILD, guess))
-    return result
+    def _observe(self) -> Iterator[Observation]:
+        forward = self._attempt(FORWARD, self._forward)
+        yield forward
+        if not forward.scores and forward.status is not Status.PASS:
+            return
+        if self.trial.has_backward and (self.wanted or not self.variation.probe):
+            yield self._attempt(BACKWARD, self._backward)
+        if self.launches == 1 and self.session.task.options.probes:
+            damage = self._attempt(FORWARD, self._damage)
+            if damage.status is not Status.PASS:
+                yield damage
 
+    def _forward(self) -> Observation:
+        self.tested = self._run_forward()
+        if self.launches == 1 and not self.variation.probe:
+            _require_recorded_call(self.comparison, self.tested.outputs)
+        results = self.tested.outputs + self.tested.state
+        return self._scored(FORWARD, results, lambda: self.comparison.observe_forward(self.tested))
 
-def _replay(judge: Judge, session: Session) -> CaseResult:
-    case, trial, bench = session.task.case, judge.trial, judge.bench
-    try:
-        execution = session.forward(trial, bench)
-    except DeviceFault as fault:
-        if trial.fallback and not fault.fatal:
-            raise Skip(SkipReason.CANNOT_REBUILD, f"with the inputs cast, {fault}") from fault
-        unreached = Verdict.skip(SkipReason.CANNOT_REBUILD, "the forward pass failed")
-        return CaseResult(Verdict(Status.ERROR, str(fault)), unreached if case.has_backward else None, replayed=True)
-    plain = Outcome(execution.outputs)
-    _require_recorded_call(judge, execution)
-
-    def backward() -> Verdict:
-        _require_gradients(bench)
-        shapes = _forms(bench.first.outputs, 0)  # the reference may leave out trailing work space
-        if _forms(plain.outputs, 0)[: len(shapes)] != shapes and result.forward.status.is_finding:
+    def _backward(self) -> Observation:
+        self.comparison.bench.require_gradients()
+        if any(score.failure in (Failure.SHAPE, Failure.COUNT) for score in self.observations[0].scores):
             raise Skip(SkipReason.CANNOT_REBUILD, "the forward pass gave another shape")
-        plain.gradients = session.backward(execution, trial.incoming(plain.outputs), bench)
-        return judge.backward(plain.outputs, plain.gradients)
+        self.tested.gradients = self._run_backward()
+        return self._scored(BACKWARD, self.tested.gradients, lambda: self.comparison.observe_backward(self.tested))
 
-    result = CaseResult(judge.forward(plain.outputs), replayed=True)
-    if case.has_backward:
-        result.backward = _verdict(backward)
-    if "layout" in session.task.options.probes:
-        changed_arguments(trial, execution, result)
-    execution = None  # type: ignore[assignment]  # frees the device's copies before the probes make theirs
-    run_probes(judge, session, plain, result)
-    return result
+    def _scored(self, direction: str, results: list[Any], score: Callable[[], Observation]) -> Observation:
+        if direction not in self._first:
+            self._first[direction] = results, score()
+            return self._first[direction][1]
+        first_results, first = self._first[direction]
+        if not identical(results, first_results):
+            return score()
+        return first if first.status is not Status.PASS else Observation(direction, basis=first.basis)
+
+    def _damage(self) -> Observation:
+        """What the call did to memory that is not its own."""
+        assert self._execution is not None
+        with self._watched(FORWARD):
+            after = [] if self._writes else self._execution.arguments_after()
+            intact = self._execution.guards_intact()
+        scores = [
+            _damaged(before, Failure.CHANGED_INPUT, f"the call changed its input tensor {at}")
+            for at, (before, now) in enumerate(zip(self.trial.arguments.tensors, after, strict=False))
+            if not identical([before], [now]) and not _equal_values(before, now)
+        ]
+        if not intact:
+            scores.append(_damaged(None, Failure.OVERRUN, "the call wrote to memory outside its tensors"))
+        return Observation(FORWARD, basis=self.comparison.trial.basis, scores=scores[:1])
+
+    def _attempt(self, direction: str, observe: Callable[[], Observation]) -> Observation:
+        observation = Observation(direction, basis=self.comparison.trial.basis)
+        try:
+            observation = observe()
+        except DeviceRaised as raised:
+            observation.message = str(raised)
+            own_arguments = self.variation.probe or self.trial.basis.guess
+            if own_arguments and self.launches == 1 and rejects_arguments(raised.error):
+                observation.skip = SkipReason.CANNOT_REBUILD
+            else:
+                observation.fault, observation.detail = Failure.RAISED, type(raised.error).__name__
+        except Exception as error:
+            skip = as_skip(error)
+            observation.skip, observation.message = skip.reason, str(skip)
+            if skip.reason is SkipReason.NO_KERNEL and self.launches > 1 and direction in self._first:
+                observation.fault, observation.skip = Failure.RAISED, None  # it has just run this very call
+        return replace(observation, launch=self.last_launch)
+
+    @contextmanager
+    def _watched(self, direction: str) -> Iterator[None]:
+        started = time.perf_counter()
+        with self.session.watched((direction, tuple(self.last_launch), self.trial.basis.reading), self._limit):
+            yield
+        self._seconds += time.perf_counter() - started
 
 
-def _forms(outputs: list[Any], part: int) -> list[Any]:
-    return [(tuple(x.shape), x.dtype)[part] for x in outputs if isinstance(x, torch.Tensor)]
+def _equal_values(left: torch.Tensor, right: torch.Tensor) -> bool:
+    """A transfer may change the bits of a NaN."""
+    return left.shape == right.shape and bool(((left == right) | (left.isnan() & right.isnan())).all())
 
 
-def _require_recorded_call(judge: Judge, execution: Execution) -> None:
+def _damaged(tensor: torch.Tensor | None, failure: Failure, message: str) -> Score:
+    dtype, shape = ("", ()) if tensor is None else (dtype_name(tensor.dtype), tuple(tensor.shape))
+    return Score(0, Status.ERROR, dtype, dtype, shape, message=message, cause=failure.value, failure=failure)
+
+
+def _require_recorded_call(comparison: Comparison, outputs: Sequence[Any]) -> None:
     """Where both sides agree with each other and not with the dump, the replay is of some other call."""
-    trial, bench = judge.trial, judge.bench
-    for part, what in enumerate(("shapes", "dtypes")):
-        recorded, tested = [output[part] for output in trial.recorded], _forms(execution.outputs, part)
+    trial, bench = comparison.trial, comparison.bench
+
+    def forms(values: Iterable[Any], part: str) -> list[Any]:
+        tensors = enumerate(value for value in values if isinstance(value, (torch.Tensor, Recorded)))
+        return [tuple(x.shape) if part == "shape" else x.dtype for at, x in tensors if at not in trial.api.statistics]
+
+    for part in ("dtype",) if trial.api.data_shaped else ("shape", "dtype"):
+        recorded, tested = forms(trial.recorded, part), forms(outputs, part)
         if trial.api.canonical:  # its reference may leave out trailing outputs that have no defined value
             recorded = recorded[: len(tested)]
-        if not recorded or not tested or tested == recorded or (what == "shapes" and trial.api.data_shaped):
-            continue
-        reference = bench.first if what == "shapes" else bench.native
-        if reference and _forms(reference.outputs, part) == tested:
-            raise Skip(SkipReason.CANNOT_REBUILD, f"the replay gives {what} {tested}, but the dump has {recorded}")
+        if recorded and tested and tested != recorded:
+            reference = bench.first if part == "shape" else bench.native
+            if reference and forms(reference.outputs, part) == tested:
+                raise Skip(SkipReason.CANNOT_REBUILD, f"the replay gives {part}s {tested}, but the dump has {recorded}")

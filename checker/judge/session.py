@@ -1,90 +1,95 @@
 """What a task can use inside a worker: the device, and the watch that is kept on it."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from bench_functions.api import Unsupported
-from checker.devices.base import Device, Execution, Gradients, Skip
+from checker.devices.base import Device, Skip
+from checker.devices.messages import gist, is_out_of_memory, refusal
 from checker.errors import InputError
-from checker.judge.bench import Bench, is_out_of_memory
-from checker.judge.trial import Trial
-from checker.plan.case import Step, Task
+from checker.judge.task import Step, Task
 from checker.records import SkipReason
 
 DEFAULT_TIMEOUT = 20.0
 FIRST_CALL_ALLOWANCE = 120.0  # an accelerator loads and compiles kernels
 # A device call may take this many times the bench's time: half-precision matmul on a CPU really is that slow.
-_BENCH_MULTIPLE = {"cpu": 400.0}
+_CPU_BENCH_MULTIPLE = 400.0
 _ACCELERATOR_BENCH_MULTIPLE = 20.0
 
 
-class DeviceFault(Exception):
-    """The device raised, crashed or hung on a call that the bench accepts."""
+class DeviceRaised(Exception):
+    """On a call that the bench accepts."""
 
-    def __init__(self, message: str, fatal: bool = False) -> None:
-        super().__init__(message)
-        self.fatal = fatal
-
-
-def gist(error: BaseException) -> str:
-    """An exception in one line, without MindSpore's rules and C++ stack."""
-    text = str(error).split("C++ Call Stack")[0]
-    words = " ".join(line for line in text.splitlines() if line.strip("- ")).split()
-    return f"{'' if isinstance(error, Skip) else type(error).__name__ + ': '}{' '.join(words)}"[:300].rstrip(" -")
+    def __init__(self, error: Exception) -> None:
+        super().__init__(f"the device raised {gist(error)}")
+        self.error = error
 
 
 def as_skip(error: Exception) -> Skip:
     """For an error on our side of the comparison."""
     if isinstance(error, Skip):
         return error
-    if isinstance(error, (Unsupported, InputError)):
-        return Skip(SkipReason.CANNOT_REBUILD, str(error))
     if is_out_of_memory(error):
         return Skip(SkipReason.RESOURCES, f"the bench ran out of memory: {gist(error)}")
-    return Skip(SkipReason.CANNOT_REBUILD, f"the bench cannot run the rebuilt call: {gist(error)}")
+    return Skip(SkipReason.INTERNAL, gist(error))
+
+
+@contextmanager
+def rebuilding() -> Iterator[None]:
+    """A dump may hold any arguments, so a row that raises on them is no error of ours."""
+    try:
+        yield
+    except (Unsupported, InputError) as error:
+        raise Skip(SkipReason.CANNOT_REBUILD, str(error)) from error
+    except Exception as error:
+        if isinstance(error, Skip) or is_out_of_memory(error):
+            raise as_skip(error) from error
+        raise Skip(SkipReason.CANNOT_REBUILD, f"the bench cannot run the rebuilt call: {gist(error)}") from error
 
 
 @dataclass
 class Session:
     task: Task
     device: Device | None  # None for a task that needs none
-    announce: Callable[[Step | None, float], Any]  # tells the coordinator what starts now, and its time limit
+    log: Callable[[Any], None] = lambda _: None  # writes where the coordinator can read, even if this process dies
     first_task: bool = False
+    kept: list[Any] = field(default_factory=list)
 
-    def forward(self, trial: Trial, bench: Bench, probe: str = "") -> Execution:
-        assert self.device is not None
-        with self._watched((probe, "forward"), bench.seconds):
-            return self.device.forward(trial.framework, trial.name, trial.api, trial.arguments, bench.wanted)
+    def keep(self, item: Any) -> None:
+        self.kept.append(item)
+        self.log(item)
 
-    def backward(self, execution: Execution, incoming: Gradients, bench: Bench, probe: str = "") -> Gradients:
-        with self._watched((probe, "backward"), bench.seconds):
-            return execution.backward(incoming)
+    @property
+    def on_accelerator(self) -> bool:
+        return self.device is not None and self.device.environment.device != "cpu"
+
+    def time_limit(self, bench_seconds: float) -> float:
+        """For one device call."""
+        if self.on_accelerator:
+            by_size = bench_seconds * _ACCELERATOR_BENCH_MULTIPLE
+        else:  # a small case's bench time is noise
+            by_size = 0.0 if self.task.case.is_small else bench_seconds * _CPU_BENCH_MULTIPLE
+        allowance = FIRST_CALL_ALLOWANCE if self.on_accelerator and self.first_task else 0.0
+        return (self.task.options.timeout or max(DEFAULT_TIMEOUT, by_size)) + allowance
 
     @contextmanager
-    def _watched(self, step: Step, bench_seconds: float) -> Iterator[None]:
-        assert self.device is not None
-        if step in self.task.faults:
-            raise DeviceFault(self.task.faults[step], fatal=True)
-        kind = self.device.environment.device
-        default = max(DEFAULT_TIMEOUT, bench_seconds * _BENCH_MULTIPLE.get(kind, _ACCELERATOR_BENCH_MULTIPLE))
-        if kind == "cpu" and self.task.case.cost < 1e6:  # a small case's bench time is noise
-            default = DEFAULT_TIMEOUT
-        allowance = FIRST_CALL_ALLOWANCE if kind != "cpu" and self.first_task else 0.0
-        self.announce(step, (self.task.options.timeout or default) + allowance)
+    def watched(self, about: Any, limit: float) -> Iterator[None]:
+        """Around each device call. Raises Skip if the device refuses it, and otherwise DeviceRaised."""
+        self.log(Step(about, limit, time.monotonic()))
         try:
             yield
-        except Skip as skip:
-            raise Skip(skip.reason, gist(skip)) from skip
+        except Skip:
+            raise
         except Exception as error:
-            reason = SkipReason.RESOURCES if is_out_of_memory(error) else self.device.skip_reason(error)
-            if reason:
+            if reason := refusal(error):
                 raise Skip(reason, gist(error)) from error
-            raise DeviceFault(f"the device raised {gist(error)}") from error
+            raise DeviceRaised(error) from error
         finally:
             # MindSpore's CPU norm kernels leave the thread flushing subnormals, which would blind the bench to them.
             torch.set_flush_denormal(False)
-            self.announce(None, 0.0)
+            self.log(None)

@@ -3,29 +3,30 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from bench_functions.api import Api, Arguments, Reading, Recorded
+from bench_functions.catalogue import lookup
+from bench_functions.guesses import Guess
 from bench_functions.trees import leaves
 from checker.devices.base import Gradients, Skip
 from checker.dump.dtypes import is_complex, is_floating
 from checker.dump.model import Call, TensorSpec, tensor_specs
 from checker.errors import InputError
-from checker.inputs.arguments import build_arguments, recorded_outputs
+from checker.inputs.arguments import build_arguments, recorded_forms
 from checker.inputs.files import load_tensor
 from checker.inputs.layouts import with_strides_like
 from checker.inputs.synthesis import synthesise
 from checker.judge.mixed_precision import implicit_cast
+from checker.judge.observations import Basis
+from checker.judge.session import rebuilding
 from checker.plan.case import Case
 from checker.records import SkipReason
 from checker.scoring.precision import is_inexact
-
-# Their result is meant to depend on how the input lies in memory.
-_LAYOUT_READERS = ("as_strided", "is_contiguous", "stride", "storage_offset", "resize", "set_", "is_set_to")
 
 
 @dataclass
@@ -40,14 +41,12 @@ class Trial:
     wanted: Sequence[int] = ()  # the tensors whose gradient is judged
     slots: Gradients = field(default_factory=list)  # the incoming gradients as dumped
     backward_skip: Skip | None = None
-    note: str = ""
-    certain: bool = True
-    cpu_only: bool = False
-    fallback: bool = False  # its inputs differ from the trial before, so its replay cannot clear that one
+    basis: Basis = field(default_factory=Basis)
+    replay_only: bool = False
 
     @property
-    def reads_layout(self) -> bool:
-        return self.name.rpartition(".")[2].startswith(_LAYOUT_READERS)
+    def has_backward(self) -> bool:
+        return bool(self.slots or self.backward_skip)
 
     @property
     def is_random(self) -> bool:
@@ -74,6 +73,26 @@ class Trial:
             arguments = arguments.with_tensors([tensor.clone() for tensor in tensors])
             self.api.constrain(arguments, torch.Generator().manual_seed(self.seed))
         return _with_arguments(replace(self, arguments=self.arguments.with_tensors(tensors)), arguments)
+
+    def with_values(self, tensors: Sequence[torch.Tensor], slots: Gradients, layout: "Trial | None" = None) -> "Trial":
+        """The same call on other tensors, made valid, and laid out as those of `layout` or else its own."""
+        layout = layout or self
+        trial = self.constrained(tensors)
+
+        def laid_out(tensor: Any, model: Any) -> Any:
+            return tensor if tensor is None or model.is_contiguous() else with_strides_like(tensor, model.stride())
+
+        arranged = list(map(laid_out, trial.arguments.tensors, layout.arguments.tensors))
+        slots = list(map(laid_out, slots, layout.slots))
+        return replace(trial, arguments=trial.arguments.with_tensors(arranged), slots=slots)
+
+    def redrawn(self, specs: Sequence[TensorSpec], seed: int, slots: Gradients | None = None) -> "Trial":
+        """On values that are synthesised from these statistics of the dumped tensors."""
+        tensors = [
+            old if at is None else refit(synthesise(specs[at], (seed, at)), old.shape).to(old.dtype)
+            for old, at in zip(self.arguments.tensors, self.origins, strict=True)
+        ]
+        return self.with_values(tensors, self.slots if slots is None else slots)
 
 
 def refit(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
@@ -104,8 +123,33 @@ def read_real(case: Case, spec: TensorSpec) -> torch.Tensor:
         raise Skip(SkipReason.MISSING_TENSOR, str(error)) from error
 
 
-def build_trials(case: Case, api: Api) -> Iterator[Trial]:
-    """One trial for each way to read the record, the likeliest first."""
+def build_trials(case: Case, device: str | None, constrain: bool = True) -> Iterator[list[Trial]]:
+    """Each call that the record may stand for, with its alternatives. `device` is the kind that runs or ran it."""
+    if not (api := lookup(case.framework, case.call.api)):
+        raise Skip(SkipReason.NO_REFERENCE, f"the catalogue has no reference for {case.call.api}")
+    with rebuilding():
+        dumped = _as_dumped(case, api)
+        readings: Iterable[tuple[int, Reading]] = enumerate(
+            api.readings(dumped.arguments.with_tensors(dumped.arguments.tensors), dumped.recorded)
+        )
+        if case.replay:  # recorded outputs meet every reading, and fitting one to them is put off until it is needed
+            readings = sorted(readings, key=lambda pair: pair[1].guess.rank if pair[1].guess else 0)
+        found = False
+        for _, alike in itertools.groupby(readings, key=lambda pair: _call_of(pair[1])):
+            found = True
+            if alternatives := [pair for pair in alike if not pair[1].cpu_only or device in ("cpu", None)]:
+                yield from _trials(case, dumped, alternatives, device, constrain)
+        if not found:
+            raise Skip(SkipReason.CANNOT_REBUILD, "no attributes fit the recorded shapes")
+
+
+def _call_of(reading: Reading) -> tuple[Any, ...]:
+    """Equal for readings that make the same call on the device."""
+    arguments = reading.arguments.with_tensors([id(tensor) for tensor in reading.arguments.tensors])
+    return reading.guess, repr(arguments)
+
+
+def _as_dumped(case: Case, api: Api) -> Trial:
     call, streams = case.call, itertools.count()
 
     def make(spec: TensorSpec) -> torch.Tensor:
@@ -113,33 +157,43 @@ def build_trials(case: Case, api: Api) -> Iterator[Trial]:
         return read_real(case, spec) if spec.data_name or case.all_real else synthesise(spec, (case.seed, stream))
 
     specs = tensor_specs((call.args, call.kwargs))
-    arguments, recorded = build_arguments(call, make), recorded_outputs(call)
-    dumped = Trial(case.framework, call.api, api, arguments, case.seed, recorded, range(len(specs)))
+    arguments, recorded = build_arguments(call, make), recorded_forms(call)
+    if not case.replay:
+        values = (read_real(case, spec) for spec in tensor_specs(call.outputs))
+        recorded = [form._replace(values=value) for form, value in zip(recorded, values, strict=True)]
+    trial = Trial(case.framework, call.api, api, arguments, case.seed, recorded, range(len(specs)))
     if call.backward_problem:
-        dumped.backward_skip = Skip(SkipReason.CANNOT_REBUILD, call.backward_problem)
+        trial.backward_skip = Skip(SkipReason.CANNOT_REBUILD, call.backward_problem)
     elif call.grad_outputs is not None:
         try:
-            slots = leaves(call.grad_outputs)
-            dumped.slots = [with_strides_like(make(s), s.strides) if isinstance(s, TensorSpec) else None for s in slots]
-            dumped.wanted = _differentiated(call, specs)
+            slots = leaves(call.grad_outputs) or [None]
+            trial.slots = [with_strides_like(make(s), s.strides) if isinstance(s, TensorSpec) else None for s in slots]
+            trial.wanted = _differentiated(call, specs)
         except Skip as skip:
-            dumped.backward_skip = skip
-    readings = api.restore(arguments.with_tensors(arguments.tensors), recorded) if api.restore else None
-    if readings is not None and not readings:
-        raise Skip(SkipReason.CANNOT_REBUILD, "no attributes fit the recorded shapes")
-    for reading in readings or [Reading(arguments)]:
-        trial = replace(
-            dumped, api=reading.api or api, note=reading.note, certain=reading.certain, cpu_only=reading.cpu_only
-        )
-        trial = _with_arguments(trial, reading.arguments)
-        if trial.api.constrain and not any(spec.data_name for spec in specs):
-            trial = trial.constrained(trial.arguments.tensors)
-        cast = implicit_cast(trial.framework, trial.name, trial.api, trial.arguments, recorded)
-        if not (cast and cast.certain):
-            yield _as_run(trial, specs, None)
-        if cast:
-            note = "; ".join(filter(None, (trial.note, cast.note)))
-            yield _as_run(replace(trial, note=note, fallback=not cast.certain), specs, cast.dtype)
+            trial.backward_skip = skip
+    return trial
+
+
+def _trials(
+    case: Case, dumped: Trial, alternatives: list[tuple[int, Reading]], device: str | None, constrain: bool
+) -> Iterator[list[Trial]]:
+    """Of one call: as it was dumped, or with the cast of mixed precision, or both where the dump leaves that open."""
+    alternatives.sort(key=lambda pair: bool(pair[1].note))
+    usual, specs = alternatives[0][1], tensor_specs((case.call.args, case.call.kwargs))
+    trial = _with_arguments(replace(dumped, api=usual.api or dumped.api), usual.arguments)
+    if constrain and trial.api.constrain and not any(spec.data_name for spec in specs):
+        trial = trial.constrained(trial.arguments.tensors)
+    cast = implicit_cast(trial.framework, trial.name, trial.api, trial.arguments, trial.recorded)
+    for chosen in [cast] if cast is None or cast.certain else [None, cast]:
+        run = _as_run(trial, specs, chosen and chosen.dtype)
+        trials = []
+        for number, reading in alternatives:
+            note = "; ".join(filter(None, (reading.note, chosen and chosen.note)))
+            guess = reading.guess or (Guess(1, complete=True) if chosen and not chosen.certain else None)
+            unlikely = reading.unlikely or (reading.cpu_only and device is None)
+            basis = Basis(2 * number + (chosen is not None), note, guess, unlikely)
+            trials.append(replace(run, api=reading.api or dumped.api, basis=basis, replay_only=reading.replay_only))
+        yield trials
 
 
 def _as_run(trial: Trial, specs: list[TensorSpec], dtype: torch.dtype | None) -> Trial:

@@ -1,23 +1,19 @@
 """The unit of work that a worker is sent. It holds specs and paths, never tensors."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from checker.dump.dtypes import ITEM_SIZES
-from checker.dump.model import Call, Value, tensor_specs
-from checker.options import Options
+from checker.dump.model import Call, TensorSpec, Value, tensor_specs
 from checker.plan.collectives import Exchange
-from checker.records import CaseResult, SkipReason, Verdict
 
-Step = tuple[str, str]  # a device call: its probe ("" for the plain call) and its direction
-
-JUDGE = "checker.judge.replay:judge_case"
+_SMALL_COST = 1e6
 
 
 @dataclass(slots=True)
 class Case:
+    name: str  # of the row that stands in for the others
     call: Call  # the first of the merged calls, at the widest range among them
     framework: str  # the dump's
     folder: Path  # the dump's
@@ -25,14 +21,23 @@ class Case:
     replay: bool  # False: the recorded outputs are judged
     all_real: bool = False  # a tensor without a file is missing, and is not synthesised
     exchange: Exchange | None = None  # of a collective: the other ranks' records
+    calls: int = 1  # that were merged into it
+    # Each input at the narrowest range among them, where that differs enough from the widest to be tried too.
+    narrowest: list[TensorSpec] | None = None
 
     @property
     def has_backward(self) -> bool:
         return self.call.grad_outputs is not None or self.call.backward_problem is not None
 
-    def unjudged(self, reason: SkipReason, message: str) -> CaseResult:
-        verdict = Verdict.skip(reason, message)
-        return CaseResult(verdict, verdict if self.has_backward else None)
+    @property
+    def recorded_device(self) -> str | None:
+        """Few dumps say."""
+        return next((spec.device for spec in tensor_specs(self.call.outputs) if spec.device), None)
+
+    @property
+    def is_small(self) -> bool:
+        """Its time is that of Python, not of its kernels."""
+        return self.cost < _SMALL_COST
 
     @property
     def memory(self) -> int:
@@ -56,17 +61,3 @@ class Case:
 
 def _sizes(value: Value) -> list[int]:
     return sorted((min(math.prod(spec.shape), 2**62) for spec in tensor_specs(value)), reverse=True)
-
-
-@dataclass(slots=True)
-class Task:
-    """A worker calls `entry(task, session)` and sends back what it returns."""
-
-    case: Case
-    options: Options
-    framework: str | None  # what the device runs; None: no device is needed
-    entry: str = JUDGE
-    extra: Any = None  # for other entries
-    # Device calls that are known to kill or hang a worker, and what to report in place of making them.
-    faults: dict[Step, str] = field(default_factory=dict)
-    isolated: bool = True  # for other entries: a replay gets a worker that has run nothing else

@@ -78,6 +78,7 @@ class Part:
     sent: list[TensorSpec]
     received: list[TensorSpec]
     is_primitive: bool
+    may_be_unfinished: bool  # it is asynchronous, and the dumper may have read its buffers too early
 
     @property
     def group(self) -> tuple[int, ...] | str:
@@ -136,7 +137,9 @@ def _part(dump: Dump, call: Call) -> Part | None:
     buffers = [after.get(parameter.lstrip("<>")) for parameter in parameters if ">" in parameter] or outputs
     given, received = (tensor_specs(tuple(values)) for values in (sent, buffers))
     is_primitive = call.api.startswith("Primitive.")
-    return Part(dump.rank, dump.path.parent, _OPERATIONS[operation], named, given, received, is_primitive)
+    # `checker.record` reads them at `wait()`, and writes no output without one.
+    unfinished = bool(named.get("async_op")) and not dump.is_own
+    return Part(dump.rank, dump.path.parent, _OPERATIONS[operation], named, given, received, is_primitive, unfinished)
 
 
 class _Group:
@@ -181,7 +184,7 @@ class _Group:
         return Exchange(part, ranks.index(part.rank), len(ranks), parts, doubt)
 
     def witnesses(self, part: Part, index: int) -> list[Exchange]:
-        """Reductions that bear the assumed ranks out if they match: this call's on other ranks, and the smallest."""
+        """A sum that matches shows that no rank is missing. These are this call on other ranks, and the smallest."""
         if self.key == _UNKNOWN:
             return []
         others = [(calls[index], index) for calls in self.calls[part.operation].values() if index < len(calls)]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bench_functions.trees import map_leaves
+from checker.dump.dtypes import is_floating
 from checker.dump.model import Call, Dump, TensorSpec, Value, tensor_specs
 from checker.options import Options
 from checker.plan.case import Case
@@ -16,12 +17,14 @@ from checker.plan.collectives import Collectives
 from checker.records import CaseResult, SkipReason, Verdict
 
 TENSOR_TASKS = ("tensor", "overflow_check")  # their tensors are never made up
+# A merged case is also tried at its narrowest range if that is so many times narrower. For a large case this doubles
+# the time, so it takes values that lie close together far from 0: sizes within one power of ten differ less.
+_NARROWER_IF_SMALL, _NARROWER_IF_LARGE = 2, 16
 
 
 @dataclass
 class Plan:
     cases: list[Case] = field(default_factory=list)
-    names: list[str] = field(default_factory=list)  # per case: the row that stands in for the others
     # Per call of each dump in turn: the number of its case, or its result where there is nothing to run.
     assignments: list[int | CaseResult] = field(default_factory=list)
 
@@ -29,7 +32,8 @@ class Plan:
 def plan_cases(dumps: Sequence[Dump], options: Options) -> Plan:
     plan, selected, collectives = Plan(), selector(options), Collectives(dumps)
     merged: dict[Hashable, int] = {}
-    ranges: dict[int, list[TensorSpec]] = {}
+    widest: dict[int, list[TensorSpec]] = {}
+    narrowest: dict[int, list[TensorSpec]] = {}
     skips: dict[tuple[SkipReason, str, bool], CaseResult] = {}
 
     def skipped(call: Call, reason: SkipReason, message: str) -> CaseResult:
@@ -60,16 +64,21 @@ def plan_cases(dumps: Sequence[Dump], options: Options) -> Plan:
             number = merged.setdefault(signature, len(plan.cases)) if mergeable else len(plan.cases)
             plan.assignments.append(number)
             if number < len(plan.cases):
-                _widen(ranges[number], specs)
+                plan.cases[number].calls += 1
+                _widen(widest[number], narrowest[number], specs)
                 continue
             if mergeable:  # the case gets specs of its own to widen
                 call = _with_own_inputs(call)
-                ranges[number] = tensor_specs(_inputs(call))
+                widest[number], narrowest[number] = tensor_specs(_inputs(call)), specs
             identity = repr((options.seed, signature, "" if mergeable else call.name)).encode()
             seed = int.from_bytes(hashlib.blake2b(identity, digest_size=7).digest(), "big")
             replay = not exchange and (always_replay or not (all_real or (real and _can_judge_recorded(call))))
-            plan.cases.append(Case(call, dump.framework, dump.path.parent, seed, replay, all_real, exchange))
-            plan.names.append(dump.label + call.name)
+            name, folder = dump.label + call.name, dump.path.parent
+            plan.cases.append(Case(name, call, dump.framework, folder, seed, replay, all_real, exchange))
+    for number, specs in narrowest.items():
+        case = plan.cases[number]
+        if case.calls > 1 and _much_narrower(case, specs, widest[number]):
+            case.narrowest = specs[: len(tensor_specs((case.call.args, case.call.kwargs)))]
     return plan
 
 
@@ -131,10 +140,23 @@ def _value_class(low: float | None, high: float | None) -> Hashable:
     return (low > 0) - (low < 0), (high > 0) - (high < 0), low == high, math.floor(math.log10(size)) if size > 0 else 0
 
 
-def _widen(widest: list[TensorSpec], specs: list[TensorSpec]) -> None:
-    for ours, theirs in zip(widest, specs, strict=True):
+def _spread(spec: TensorSpec) -> float:
+    return math.nan if spec.min is None or spec.max is None else spec.max - spec.min
+
+
+def _much_narrower(case: Case, narrowest: list[TensorSpec], widest: list[TensorSpec]) -> bool:
+    factor = _NARROWER_IF_SMALL if case.is_small else _NARROWER_IF_LARGE
+    inputs = len(tensor_specs((case.call.args, case.call.kwargs)))
+    pairs = zip(narrowest[:inputs], widest, strict=False)
+    return any(is_floating(narrow.dtype) and factor * _spread(narrow) < _spread(wide) for narrow, wide in pairs)
+
+
+def _widen(widest: list[TensorSpec], narrowest: list[TensorSpec], specs: list[TensorSpec]) -> None:
+    for at, (ours, theirs) in enumerate(zip(widest, specs, strict=True)):
         if ours.min is None or ours.max is None or theirs.min is None or theirs.max is None:
             continue
+        if theirs.max - theirs.min < _spread(narrowest[at]):
+            narrowest[at] = theirs
         if theirs.max - theirs.min > ours.max - ours.min:
             ours.mean, ours.norm = theirs.mean, theirs.norm
         ours.min, ours.max = min(ours.min, theirs.min), max(ours.max, theirs.max)

@@ -24,6 +24,7 @@ class Script:
     checks: list[str] = field(default_factory=list)  # calls that return a complaint or None
     recorded: str = ""  # the dump's own outputs and gradients
     timeout: float = 0  # for a hang
+    launches: int = 1  # the most, for a fault that comes and goes
 
 
 def render_script(script: Script) -> str:

@@ -6,31 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from checker.plan.case import Task
-from checker.records import CaseResult, Score, Verdict
+from checker.judge.task import Lost, Task, Worker
+from checker.records import CaseResult, Failure, Score, Symptom, Verdict
 from checker.reports.folder import error_data, write_bytes
-from checker.workers.slot import Lost
-
-_ENTRY = "checker.repro.gather:gather"
-
-
-@dataclass
-class Request:
-    """What a worker is asked to do for one failing case."""
-
-    result: CaseResult
-    script: bool  # False: the finding is like one that has a script, so only its tensors are wanted
-    use_device: bool = True  # False: the device would crash or hang
-
-    @property
-    def direction(self) -> str:
-        """The one that the script is about."""
-        verdicts = self.result.verdicts
-        return max(verdicts, key=lambda name: (is_fatal(verdicts[name]), verdicts[name].status.severity))
-
-    @property
-    def verdict(self) -> Verdict:
-        return self.result.verdicts[self.direction]
 
 
 @dataclass
@@ -40,8 +18,46 @@ class Answer:
     tensors: dict[str, bytes] = field(default_factory=dict)  # by the end of their file's name
 
 
-def is_fatal(verdict: Verdict) -> bool:
-    return verdict.status.is_finding and bool(re.search("the device (hung|crashed)", verdict.message))
+@dataclass
+class ReproTask(Task):
+    result: CaseResult
+    script: bool  # False: the finding is like one that has a script, so only its tensors are wanted
+    use_device: bool  # False: the device would crash or hang
+
+    def run(self, session: Any) -> Answer:
+        from checker.repro.gather import gather
+
+        return gather(self, session)
+
+    def see_through(self, worker: Worker) -> Answer:
+        if self.case.replay and worker.history:  # the script will have a fresh process too
+            worker.restart()
+        answer = worker.attempt(self)
+        if isinstance(answer, Lost) and self.case.replay and self.use_device:
+            return replace(self, use_device=False).see_through(worker)
+        return Answer(note=f"no script: {answer.message}") if isinstance(answer, Lost) else answer
+
+    @property
+    def direction(self) -> str:
+        """The one that the script is about."""
+        verdicts = self.result.verdicts
+        return max(verdicts, key=lambda name: (_is_fatal(verdicts[name]), verdicts[name].status.severity))
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.result.verdicts[self.direction]
+
+    @property
+    def symptom(self) -> Symptom:
+        return symptom_of(self.verdict)
+
+
+def symptom_of(verdict: Verdict) -> Symptom:
+    return verdict.symptom or Symptom(Failure.VALUES)  # a journal may hold none
+
+
+def _is_fatal(verdict: Verdict) -> bool:
+    return symptom_of(verdict).failure.is_fatal
 
 
 def worst_score(verdict: Verdict) -> Score | None:
@@ -49,55 +65,49 @@ def worst_score(verdict: Verdict) -> Score | None:
     return max(failed, key=lambda score: score.status.severity, default=None)
 
 
-def symptom(verdict: Verdict) -> str:
-    """How a call fails, without the numbers: its cause, or else the kind of complaint."""
-    score = worst_score(verdict)
-    if score and score.metrics:
-        return score.cause.partition(":")[0]
-    complaint = re.sub(r"^with [^,]*, |output \d+: ", "", verdict.message)
-    return " ".join(re.findall("[A-Za-z]+", complaint.partition(":")[0])[: 2 if score else 5])
+def manner(verdict: Verdict) -> str:
+    """How a call fails, without the numbers. Empty for wrong values that show no cause."""
+    score, symptom = worst_score(verdict), symptom_of(verdict)
+    if symptom.failure in (Failure.VALUES, Failure.SPREAD):
+        return score.cause.partition(":")[0] if score else ""
+    return f"{symptom.failure.value}: {symptom.detail}" if symptom.detail else symptom.failure.value
 
 
 def _likeness(task: Task, result: CaseResult) -> tuple[object, ...]:
     """Findings that differ only in their tensors' sizes and values are one."""
     arguments = re.sub(r"\[[\d, ]*\]", "", result.signature)
-    failures = [(name, v.status, symptom(v)) for name, v in result.verdicts.items() if v.status.is_finding]
+    failures = [(name, v.status, manner(v)) for name, v in result.verdicts.items() if v.status.is_finding]
     return task.case.call.api, task.case.replay, arguments, *failures
 
 
 def write_repros(
     folder: Path,
-    findings: Sequence[tuple[str, Task, CaseResult]],
+    findings: Sequence[tuple[Task, CaseResult]],
     run: Callable[[Sequence[Task]], Iterator[tuple[int, Any]]],
 ) -> None:
-    """From each failing case's name, task and result. Sets `repro` in the results."""
+    """From each failing case's task and result. Sets `repro` in the results."""
     groups: dict[tuple[object, ...], list[CaseResult]] = {}
-    jobs: list[tuple[str, Task, list[CaseResult]]] = []
+    jobs: list[tuple[str, ReproTask, list[CaseResult]]] = []
     stems: set[str] = set()
-    for name, task, result in sorted(findings, key=lambda finding: finding[1].case.cost):
+    for task, result in sorted(findings, key=lambda finding: finding[0].case.cost):
+        if task.case.exchange:  # a script is one process
+            continue
         alike = groups.setdefault(_likeness(task, result), [])
         alike.append(result)
         if len(alike) == 1 or task.options.save_error_data:
-            request = Request(result, len(alike) == 1, not any(map(is_fatal, result.verdicts.values())))
-            stem = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[-150:].lstrip(".-")
+            use_device = not any(map(_is_fatal, result.verdicts.values()))
+            stem = re.sub(r"[^\w.-]", "_", task.case.name, flags=re.ASCII)[-150:].lstrip(".-")
             stem += f"-{len(stems)}" if stem.lower() in stems else ""
             stems.add(stem.lower())
-            jobs.append((stem, replace(task, entry=_ENTRY, extra=request), alike))
+            repro = ReproTask(task.case, task.options, task.framework, result, len(alike) == 1, use_device)
+            jobs.append((stem, repro, alike))
 
-    while jobs:
-        again = []
-        for index, answer in run([task for _, task, _ in jobs]):
-            stem, task, alike = jobs[index]
-            if isinstance(answer, Lost) and task.case.replay and task.extra.use_device:
-                again.append((stem, replace(task, extra=replace(task.extra, use_device=False)), alike))
-                continue
-            if not isinstance(answer, Answer):
-                answer = Answer(note=f"no script: {answer.message}")
-            for ending, content in answer.tensors.items():
-                write_bytes(error_data(folder) / f"{stem}.{ending}", content)
-            if answer.script:
-                write_bytes(folder / "repro" / f"{stem}.py", answer.script.encode())
-            for result in alike if task.extra.script else ():
-                result.repro = f"repro/{stem}.py" if answer.script else None
-                result.notes += filter(None, [answer.note])
-        jobs = again
+    for index, answer in run([repro for _, repro, _ in jobs]):
+        stem, repro, alike = jobs[index]
+        for ending, content in answer.tensors.items():
+            write_bytes(error_data(folder) / f"{stem}.{ending}", content)
+        if answer.script:
+            write_bytes(folder / "repro" / f"{stem}.py", answer.script.encode())
+        for result in alike if repro.script else ():
+            result.repro = f"repro/{stem}.py" if answer.script else None
+            result.notes += filter(None, [answer.note])

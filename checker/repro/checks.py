@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import torch
 
 from bench_functions.api import Kind
-from checker.judge.probes import CHANGED_INPUT_CAUSE
-from checker.records import Score
-from checker.repro.search import Sighting
+from bench_functions.arguments import widened
+from checker.records import Failure, Score
+from checker.repro.search import Example
 from checker.repro.source import tensor_source
-from checker.scoring.blocks import finite_magnitude, peak, widened
+from checker.scoring.blocks import finite_magnitude, peak
 from checker.scoring.budget import ELEMENT_FACTOR, assess
 from checker.scoring.evidence import Expectation
 from checker.scoring.precision import is_inexact, precision_of
@@ -19,40 +19,52 @@ from checker.scoring.precision import is_inexact, precision_of
 _MSPROBE_LIMIT = 0.001
 
 
-def checks(seen: Sighting, directions: list[str], per_element: bool) -> Iterator[str]:
-    """Of what failed in a sighting, or of everything in those directions where it has no verdict."""
+def checks(seen: Example, directions: list[str], per_element: bool) -> Iterator[str]:
+    """Of what failed in an example, or of everything in those directions where it has no verdict."""
     bench = seen.bench
     for direction in directions:
         verdict = seen.verdicts.get(direction)
         failed = {score.index: score for score in verdict.scores if score.status.is_finding} if verdict else {}
         if verdict and not verdict.status.is_finding:
             continue
-        if any(score.cause == CHANGED_INPUT_CAUSE for score in failed.values()):
+        if any(score.failure is Failure.CHANGED_INPUT for score in failed.values()):
             yield '*(compare("an input after the call", *pair) for pair in zip(inputs_after, inputs()))'
         elif direction == "forward":
-            if not seen.api.canonical:
+            if not seen.trial.api.canonical:
                 count = len(bench.first.outputs)
-                if verdict and len(seen.outputs) != count:
+                if verdict and len(seen.tested.outputs) != count:
                     yield f'len(outputs) != {count} and f"{{len(outputs)}} outputs, expected {count}"'
                     continue
-            for at, looks in seen.output_looks():
-                if at in failed or not failed:
-                    sides = f'"output {at}", outputs[{at}], right_outputs[{at}]'
-                    yield _check(seen, sides, looks, seen.output_dtype(at), failed.get(at), per_element)
+            for at, form in enumerate(seen.comparison.forms(bench.first)):
+                if (at in failed or not failed) and isinstance(form, (torch.Tensor, int, float)):
+                    sides, looks = (
+                        f'"output {at}", outputs[{at}], right_outputs[{at}]',
+                        seen.comparison.output_looks(at),
+                    )
+                    yield _check(seen, sides, looks, _output_dtype(seen, at), failed.get(at), per_element)
         else:
-            for index, at in enumerate(seen.judged_gradients):
-                if (index in failed or not failed) and bench.first.gradients[at] is not None:
+            # A record may lack some gradients, which then have no score.
+            recorded = seen.tested.gradients if verdict and len(verdict.scores) < len(bench.wanted) else None
+            for index, at in enumerate(at for at in bench.wanted if not recorded or recorded[at] is not None):
+                if index in failed or not failed:
                     sides = f'"the gradient of x{at}", gradients[{at}], right_gradients[{at}]'
-                    dtype = bench.tensors[at].dtype
-                    yield _check(seen, sides, seen.gradient_looks(at), dtype, failed.get(index), per_element)
+                    looks, dtype = seen.comparison.gradient_looks(at), bench.tensors[at].dtype
+                    yield _check(seen, sides, looks, dtype, failed.get(index), per_element)
+
+
+def _output_dtype(seen: Example, at: int) -> torch.dtype:
+    """The precision that an inexact output is judged at."""
+    outputs = seen.tested.outputs or (seen.bench.native.outputs if seen.bench.native else [])
+    candidates = filter(is_inexact, (*outputs[at : at + 1], *outputs, *seen.bench.tensors))
+    return next((tensor.dtype for tensor in candidates), torch.float64)
 
 
 def _check(
-    seen: Sighting, sides: str, looks: Iterator[Expectation], dtype: torch.dtype, score: Score | None, per_element: bool
+    seen: Example, sides: str, looks: Iterator[Expectation], dtype: torch.dtype, score: Score | None, per_element: bool
 ) -> str:
-    if score and score.message.startswith("has dtype"):
+    if score and score.failure is Failure.DTYPE:
         return f"compare({sides}, atol=inf, dtype=torch.{score.bench_dtype})"
-    if seen.api.kind is Kind.SHAPE_ONLY:
+    if seen.trial.api.kind is Kind.SHAPE_ONLY:
         return f"compare({sides}, atol=inf)"
     if seen.trial.is_random:
         return f"compare_distribution({sides})"
@@ -73,7 +85,7 @@ def _check(
     else:
         atol = peak((exact - rtol * finite_magnitude(expected.bench)).clamp_min(0))
         limits = {"rtol": f"{rtol:.3g}", "atol": f"{1.01 * atol:.3g}"}
-    if metrics and score and "RMS error" in score.message:
+    if metrics and score and score.failure is Failure.SPREAD:
         limits["rms"] = f"{metrics.rms_error / metrics.budget_share:.4g}"
     return f"compare({sides}, {', '.join(f'{name}={value}' for name, value in limits.items())})"
 

@@ -5,22 +5,24 @@ import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 
-from bench_functions.catalogue import lookup
-from bench_functions.trees import map_leaves
-from checker.dump.model import TensorSpec, tensor_specs
+from checker.devices.messages import gist
+from checker.dump.model import tensor_specs
+from checker.inputs.synthesis import synthesise
 from checker.inputs.variations import with_special_pairs
-from checker.judge.recorded import judge_recorded_gradients, recorded_results
-from checker.judge.session import Session, gist
-from checker.judge.trial import Trial, build_trials
-from checker.plan.case import Case, Task
-from checker.repro import Answer, Request
+from checker.judge.observe import compare_with, trials_of
+from checker.judge.recorded import observe_record, recorded_outputs
+from checker.judge.replay import Variation
+from checker.judge.session import Session
+from checker.judge.trial import Trial, refit
+from checker.judge.verdict import decide
+from checker.plan.case import Case
+from checker.repro import Answer, ReproTask
 from checker.repro.script import shows_failure, write_script
-from checker.repro.search import Search, Sighting, largest, with_values
+from checker.repro.search import Example, Search, largest
 from checker.repro.source import Drawings, Unwritable
 
 _SEEDS = 3
@@ -28,49 +30,39 @@ _ADVICE = "--save-error-data gives the script the dump's own"
 NOT_SHOWN = f"the script's synthesised inputs do not show the failure; {_ADVICE}"
 
 
-def gather(task: Task, session: Session) -> Answer:
-    request, answer = task.extra, Answer()
-    search = Search(request, session)
+def gather(task: ReproTask, session: Session) -> Answer:
+    answer, search = Answer(), Search(task, session)
     try:
+        trial = next(t for trials in trials_of(session) for t in trials if t.basis.reading == task.result.reading)
         if task.options.save_error_data:
-            answer.tensors = dict(_error_data(_as_judged(search, _trial(task.case, request)), task.case))
-        if request.script:
-            answer.script, answer.note = _script(search)
+            answer.tensors = dict(_error_data(_as_judged(search, trial), task.case))
+        if task.script:
+            answer.script, answer.note = _script(search, trial)
     except Exception as error:
         answer.note = f"no script: {error if isinstance(error, Unwritable) else gist(error)}"
     return answer
 
 
-def _trial(case: Case, request: Request) -> Trial:
-    """In the reading that was judged."""
-    api = lookup(case.framework, case.call.api)
-    assert api is not None
-    trials = build_trials(case, api)
-    first = next(trials)
-    return next((t for t in itertools.chain([first], trials) if not t.note or t.note in request.result.notes), first)
-
-
-def _as_judged(search: Search, trial: Trial) -> Sighting:
+def _as_judged(search: Search, trial: Trial) -> Example:
     """The finding's own call, with what the device gave where that can be had."""
-    case = search.session.task.case
-    if case.replay and search.request.use_device:
-        return search.failing(trial, exactly=False) or search.replay(next(search.varied(trial), trial))
-    seen = Sighting(next(search.varied(trial), trial), search.session)
+    case = search.task.case
     if not case.replay:
-        seen.forward(recorded_results(case))
-        if search.backward:
-            judge_recorded_gradients(case, seen, seen.outputs)
-    return seen
+        comparison = compare_with(search.session, trial if search.backward else replace(trial, wanted=()))
+        observations, tested = observe_record(case, comparison, recorded_outputs(case, trial))
+        return Example(comparison, tested, decide(observations, search.backward).verdicts)
+    if not search.task.use_device:
+        return search.unlaunched(trial)
+    return search.failing(trial, exactly=False) or search.launched(next(search.varied(trial), Variation(trial)))
 
 
-def _error_data(seen: Sighting, case: Case) -> Iterator[tuple[str, bytes]]:
+def _error_data(seen: Example, case: Case) -> Iterator[tuple[str, bytes]]:
     bench = seen.bench
     for part, values in {
         "forward.input": bench.tensors,
-        "forward.output.device": seen.outputs,
+        "forward.output.device": seen.tested.outputs,
         "forward.output.bench": bench.first.outputs,
         "backward.input": seen.trial.incoming(bench.first.outputs) if bench.wanted else [],
-        "backward.output.device": seen.gradients,
+        "backward.output.device": seen.tested.gradients,
         "backward.output.bench": bench.first.gradients,
     }.items():
         for at, tensor in enumerate(values):
@@ -84,51 +76,46 @@ def _error_data(seen: Sighting, case: Case) -> Iterator[tuple[str, bytes]]:
                 yield f"{part}.{at}.{'pt' if case.framework == 'pytorch' else 'npy'}", content.getvalue()
 
 
-def _synthesised(case: Case, request: Request) -> Iterator[Trial]:
+def _synthesised(case: Case, judged: Trial) -> Iterator[Trial]:
     """From the statistics alone: other seeds, then the ties and special values that real tensors may hold."""
-
-    def without_values(value: Any) -> Any:
-        return replace(value, data_name=None) if isinstance(value, TensorSpec) else value
-
-    args, kwargs, grad_outputs = map_leaves(without_values, (case.call.args, case.call.kwargs, case.call.grad_outputs))
-    case = replace(
-        case, call=replace(case.call, args=args, kwargs=kwargs, grad_outputs=grad_outputs), replay=True, all_real=False
-    )
+    specs, incoming = tensor_specs((case.call.args, case.call.kwargs)), tensor_specs(case.call.grad_outputs)
     for seed in range(case.seed, case.seed + _SEEDS):
-        yield (trial := _trial(replace(case, seed=seed), request))
+        drawn = (synthesise(spec, (seed, at)) for at, spec in enumerate(incoming, len(specs)))
+        slots = [None if slot is None else refit(next(drawn), slot.shape) for slot in judged.slots]
+        yield (trial := judged.redrawn(specs, seed, slots))
     tensors = trial.arguments.tensors
     rounded = [tensor.round() if tensor.is_floating_point() else tensor for tensor in tensors]
     for varied in itertools.chain([rounded], itertools.islice(with_special_pairs(tensors), 4)):
-        yield with_values(trial, varied, trial.slots, trial)
+        yield trial.with_values(varied, trial.slots)
 
 
-def _script(search: Search) -> tuple[str, str]:
+def _script(search: Search, judged: Trial) -> tuple[str, str]:
     """The script, and a note if it does not show the failure."""
-    session, request, drawings = search.session, search.request, Drawings()
-    case, call = session.task.case, session.task.case.call
+    session, task, drawings = search.session, search.task, Drawings()
+    case, call = task.case, task.case.call
     is_real = not case.replay or any(s.data_name for s in tensor_specs((call.args, call.kwargs, call.grad_outputs)))
-    uses_real = is_real and session.task.options.save_error_data
-    trials = iter([_trial(case, request)]) if uses_real else _synthesised(case, request)
+    uses_real = is_real and task.options.save_error_data
+    trials = _synthesised(case, judged) if is_real and not uses_real else iter([judged])
     trial = next(trials)
     origin = "the dump's own" if uses_real else "synthesised from the dump's statistics"
 
     def drawn(trial: Trial) -> Trial:
         tensors = [drawings.like(tensor) for tensor in trial.arguments.tensors]
-        return with_values(trial, tensors, [g if g is None else drawings.like(g) for g in trial.slots], trial)
+        return trial.with_values(tensors, [g if g is None else drawings.like(g) for g in trial.slots])
 
     def untried(remark: str = "") -> str:
-        seen = Sighting(next(search.varied(drawn(trial)), trial), session)
-        return write_script(seen, session, drawings, origin + remark)
+        seen = search.unlaunched(drawn(trial))
+        return write_script(seen, task, session, drawings, origin + remark)
 
-    def tried(seen: Sighting, origin: str) -> tuple[str, str]:
+    def tried(seen: Example, origin: str) -> tuple[str, str]:
         for per_element in (False, True):
-            script = write_script(seen, session, drawings, origin, per_element)
-            if (case.replay and not request.use_device) or shows_failure(script, session):
+            script = write_script(seen, task, session, drawings, origin, per_element)
+            if (case.replay and not task.use_device) or shows_failure(script, task, session):
                 return script, ""
         note = "the script's own comparison does not show the failure"
-        return write_script(seen, session, drawings, f"{origin}. Note: {note}"), note
+        return write_script(seen, task, session, drawings, f"{origin}. Note: {note}"), note
 
-    if not (case.replay and request.use_device):
+    if not (case.replay and task.use_device):
         if uses_real:
             with suppress(Unwritable):
                 return tried(_as_judged(search, trial), origin)

@@ -3,69 +3,46 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from bench_functions.api import Kind
-from checker.devices.base import Gradients, Skip
-from checker.inputs.layouts import with_strides_like
 from checker.judge.bench import Bench, Outcome
-from checker.judge.comparison import Judge
-from checker.judge.probes import changed_arguments, variations
-from checker.judge.session import DeviceFault, Session
+from checker.judge.comparison import Comparison
+from checker.judge.observations import BACKWARD, Launch
+from checker.judge.observe import compare_with
+from checker.judge.probes import PROBES_THAT_VARY, variations
+from checker.judge.replay import Replay, Variation
+from checker.judge.session import Session
 from checker.judge.trial import Trial
-from checker.records import CaseResult, Status, Verdict
-from checker.repro import Request, symptom, worst_score
-from checker.scoring.evidence import Expectation
+from checker.judge.verdict import decide
+from checker.records import Failure, Verdict
+from checker.repro import ReproTask, manner, symptom_of
 from checker.scoring.precision import is_inexact
 
+LAUNCHES_OF_A_RACE = 200
 SMALL = 64  # elements in the largest tensor
 MOST_TRIES = 12
 _LEAST_SHRUNK = 5  # smaller numbers among the arguments are axes and kernel sizes
 
 
-class Sighting(Judge):
-    """A judge that keeps what it was shown, and its verdicts."""
+@dataclass
+class Example:
+    """A call for a script, with its results and verdicts where it has been run."""
 
-    def __init__(self, trial: Trial, session: Session) -> None:
-        own_control = bool(session.device and session.task.case.replay and session.device.shares_bench_kernels)
-        super().__init__(Bench(trial), session.task.options.standard, own_control)
-        self.outputs: list[Any] = []
-        self.gradients: Gradients = []
-        self.judged_gradients = self.bench.wanted
-        self.verdicts: dict[str, Verdict] = {}
+    comparison: Comparison
+    tested: Outcome = field(default_factory=lambda: Outcome([]))
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
 
-    def forward(self, outputs: list[Any]) -> Verdict:
-        self.outputs = outputs
-        return self.verdicts.setdefault("forward", super().forward(outputs))
+    @property
+    def trial(self) -> Trial:
+        return self.comparison.trial
 
-    def backward(self, outputs: list[Any], gradients: Gradients, known: list[int] | None = None) -> Verdict:
-        self.gradients = gradients
-        self.judged_gradients = [at for at in self.bench.wanted if known is None or at in known]
-        return self.verdicts.setdefault("backward", super().backward(outputs, gradients, known))
-
-    def forms(self, outputs: list[Any]) -> list[Any]:
-        return self._canonical(outputs)
-
-    def output_looks(self) -> Iterator[tuple[int, Iterator[Expectation]]]:
-        """Of each output that is a tensor or a number."""
-        kind = Kind.POINTWISE if self.api.kind is Kind.RANDOM else self.api.kind
-        for at, form in enumerate(self._forms(self.bench.first)):
-
-            def pick(outcome: Outcome, at: int = at) -> Any:
-                forms = outcome.outputs if outcome is vars(self.bench).get("sensitivity") else self._forms(outcome)
-                return forms[at] if at < len(forms) else None
-
-            if isinstance(form, (torch.Tensor, int, float)):
-                yield at, self._looks(pick, kind, tuple(filter(is_inexact, self.bench.tensors)))
-
-    def output_dtype(self, at: int) -> torch.dtype:
-        """The precision that an inexact output is judged at."""
-        outputs = self.outputs or (self.bench.native.outputs if self.bench.native else [])
-        candidates = filter(is_inexact, (*outputs[at : at + 1], *outputs, *self.bench.tensors))
-        return next((tensor.dtype for tensor in candidates), torch.float64)
+    @property
+    def bench(self) -> Bench:
+        return self.comparison.bench
 
 
 def largest(trial: Trial) -> int:
@@ -74,63 +51,61 @@ def largest(trial: Trial) -> int:
 
 @dataclass
 class Search:
-    request: Request
+    task: ReproTask
     session: Session
 
     def __post_init__(self) -> None:
-        score = worst_score(self.request.verdict)
-        self.probe = score.probe if score else ""
-        self.backward = bool((backward := self.request.result.backward) and backward.status.is_finding)
+        # A decoy or a second draw is the plain call again.
+        self.probe = self.task.symptom.probe if self.task.symptom.probe in PROBES_THAT_VARY else ""
+        self.backward = bool((backward := self.task.result.backward) and backward.status.is_finding)
 
-    def varied(self, trial: Trial) -> Iterator[Trial]:
+    def varied(self, trial: Trial) -> Iterator[Variation]:
         """The calls that the finding's probe makes of a trial."""
         trial = trial if self.backward else replace(trial, wanted=())
         if not self.probe:
-            yield trial
+            yield Variation(trial, "script")
             return
         outputs = Bench(replace(trial, wanted=())).first.outputs
-        options = list(variations(trial, self.probe, outputs))
-        named = [option for option in options if self.request.verdict.message.startswith(option.description)]
-        yield from (option.trial for option in named or options)
+        options = list(variations(self.task.case, trial, self.probe, outputs))
+        yield from [option for option in options if option.description == self.task.symptom.variation] or options
 
-    def replay(self, trial: Trial) -> Sighting:
-        seen, direction = Sighting(trial, self.session), "forward"
-        try:
-            execution = self.session.forward(trial, seen.bench)
-            result = CaseResult(seen.forward(execution.outputs))
-            if seen.bench.wanted:
-                direction = "backward"
-                incoming = trial.incoming(execution.outputs)
-                with suppress(Exception if self.request.direction == "forward" else Skip):
-                    seen.backward(execution.outputs, self.session.backward(execution, incoming, seen.bench))
-            changed_arguments(trial, execution, result)
-            seen.verdicts["forward"] = result.forward
-        except DeviceFault as fault:
-            seen.verdicts[direction] = Verdict(Status.ERROR, str(fault))
-        return seen
+    def unlaunched(self, trial: Trial) -> Example:
+        return Example(compare_with(self.session, next(self.varied(trial), Variation(trial)).trial))
 
-    def failing(self, trial: Trial, exactly: bool = True) -> Sighting | None:
+    def launched(self, variation: Variation) -> Example:
+        """Until it goes wrong, if the finding comes and goes."""
+        # Without the probe's name, the verdict is that of a plain call.
+        comparison = compare_with(self.session, variation.trial)
+        replay = Replay(self.session, comparison, replace(variation, probe="script", description=""))
+        for _ in range(LAUNCHES_OF_A_RACE if self.task.symptom.intermittent else 1):
+            if any(observation.status.is_finding for observation in replay.launch()):
+                break
+        observations = [replace(observation, launch=Launch()) for observation in replay.observations]
+        verdicts = decide(observations, any(o.direction == BACKWARD for o in observations)).verdicts
+        return Example(comparison, replay.tested, verdicts)
+
+    def failing(self, trial: Trial, exactly: bool = True) -> Example | None:
         """The replay of a trial, if it fails as the finding does."""
-        wanted = self.request.verdict
+        wanted = self.task.verdict
         with suppress(Exception):  # a call that the bench or the device refuses shows nothing
-            for varied in self.varied(trial):
-                seen = self.replay(varied)
-                verdict = seen.verdicts.get(self.request.direction)
+            for variation in self.varied(trial):
+                seen = self.launched(variation)
+                verdict = seen.verdicts.get(self.task.direction)
                 if not verdict or not verdict.status.is_finding:
                     continue
                 if _is_measured(verdict) and _is_measured(wanted):
-                    # A probe sets the status and the cause itself, and few elements show no cause.
-                    alike = verdict.status is wanted.status and symptom(verdict) in ("", symptom(wanted))
-                    if alike or self.probe or not exactly:
+                    # Few elements show no cause, and one launch shows neither strides nor a race as the cause.
+                    alike = verdict.status is wanted.status and manner(verdict) in ("", manner(wanted))
+                    if alike or self.probe or self.task.symptom.intermittent or not exactly:
                         return seen
-                elif symptom(verdict) == symptom(wanted):
+                elif manner(verdict) == manner(wanted):
                     return seen
         return None
 
-    def smallest(self, trial: Trial) -> tuple[Trial, Sighting] | None:
+    def smallest(self, trial: Trial) -> tuple[Trial, Example] | None:
         """Small calls are tried first, since they cost least; each that fails is shrunk further."""
         found, tries, hopeless = None, 0, set[tuple[tuple[int, int], ...]]()
-        if self.probe == "shapes" and (seen := self.failing(trial)):  # from here on, that is the call
+        if self.probe in ("shapes", "merged") and (seen := self.failing(trial)):  # from here on, that is the call
             found, trial, self.probe = (seen.trial, seen), seen.trial, ""
         while _is_large(trial):
             for sizes in _smaller_sizes(trial):
@@ -155,7 +130,7 @@ def _is_large(trial: Trial) -> bool:
 
 
 def _is_measured(verdict: Verdict) -> bool:
-    return bool((score := worst_score(verdict)) and score.metrics)
+    return symptom_of(verdict).failure in (Failure.VALUES, Failure.SPREAD)
 
 
 def _smaller_sizes(trial: Trial) -> Iterator[dict[int, int]]:
@@ -186,33 +161,21 @@ def _with_sizes(trial: Trial, sizes: dict[int, int]) -> Trial | None:
     slots = [None if slot is None else cut(slot) for slot in trial.slots]
     with suppress(Exception):
         arguments = trial.arguments.with_tensors(tensors, smaller)
-        shrunk = with_values(replace(trial, arguments=arguments, recorded=()), tensors, slots, trial)
+        shrunk = replace(trial, arguments=arguments, recorded=()).with_values(tensors, slots, trial)
         return shrunk if largest(shrunk) < largest(trial) else None
     return None
 
 
-def with_values(trial: Trial, tensors: list[torch.Tensor], slots: Gradients, layout: Trial) -> Trial:
-    """The same call on other tensors, made valid, and laid out as those of `layout`."""
-    trial = trial.constrained(tensors)
-
-    def laid_out(tensor: Any, model: Any) -> Any:
-        return tensor if tensor is None or model.is_contiguous() else with_strides_like(tensor, model.stride())
-
-    tensors = list(map(laid_out, trial.arguments.tensors, layout.arguments.tensors))
-    slots = list(map(laid_out, slots, layout.slots))
-    return replace(trial, arguments=trial.arguments.with_tensors(tensors), slots=slots)
-
-
-def _worst_elements(trial: Trial, seen: Sighting) -> Trial | None:
+def _worst_elements(trial: Trial, seen: Example) -> Trial | None:
     """Of an elementwise call that fails at a few values, just those."""
     first = seen.bench.first
     pairs: list[Any] = [
-        *zip(seen.outputs, first.outputs, strict=False),
-        *zip(seen.gradients, first.gradients, strict=False),
+        *zip(seen.tested.outputs, first.outputs, strict=False),
+        *zip(seen.tested.gradients, first.gradients, strict=False),
     ]
     pairs = [(a, b) for a, b in pairs if is_inexact(a) and is_inexact(b) and a.shape == b.shape]
     tensors, shape = seen.trial.arguments.tensors, pairs[0][0].shape if pairs else ()
-    if seen.api.kind is not Kind.POINTWISE or not shape or any(t.dim() and t.shape != shape for t in tensors):
+    if seen.trial.api.kind is not Kind.POINTWISE or not shape or any(t.dim() and t.shape != shape for t in tensors):
         return None
     badness = sum(
         ((a - b).abs() / b.abs()).nan_to_num(0, 1e30).masked_fill(a.isfinite() != b.isfinite(), 1e30)

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode, resolve_name
 
+from bench_functions.arguments import widened
 from bench_functions.trees import leaves
-from checker.judge.probes import identical
-from checker.scoring.blocks import widened
+from checker.scoring.blocks import same_bits
 
 MOST_LISTED = 1024  # elements that are written out as numbers
 MOST_PACKED = 4 << 20  # bytes of one compressed tensor
@@ -36,7 +36,7 @@ def literal(value: Any, tensor: Callable[[torch.Tensor], str], dtype: Callable[[
     if isinstance(value, list):
         return f"[{', '.join(map(inner, value))}]"
     if isinstance(value, tuple):
-        return f"({', '.join(map(inner, value))}{',' * (len(value) == 1)})"
+        return f"({inner(value[0])},)" if len(value) == 1 else f"({', '.join(map(inner, value))})"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{inner(key)}: {inner(item)}" for key, item in value.items()) + "}"
     if isinstance(value, slice):
@@ -85,7 +85,7 @@ class Drawings:
         return drawn
 
     def source(self, tensor: torch.Tensor) -> str:
-        return tensor_source(tensor, next((text for made, text in self._made if identical(made, tensor)), None))
+        return tensor_source(tensor, next((text for made, text in self._made if same_bits(made, tensor)), None))
 
 
 def _packed(tensor: torch.Tensor, most: int) -> bytes | None:

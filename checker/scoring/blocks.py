@@ -1,10 +1,13 @@
 """Walks tensors in cache-sized pieces, so that a comparison is fast and its memory is bounded."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
+
+from bench_functions.arguments import widened
 
 BLOCK_ELEMENTS = 1 << 16
 SHORTEST_ROW = 16  # fewer elements say little about their common scale
@@ -30,6 +33,17 @@ def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
     return torch.equal(torch.from_numpy(bits(left)), torch.from_numpy(bits(right)))
 
 
+def identical(left: Sequence[Any], right: Sequence[Any]) -> bool:
+    """Of two flat lists of results, which may hold Python values too."""
+
+    def same(ours: Any, theirs: Any) -> bool:
+        if isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor):
+            return same_bits(ours, theirs)
+        return repr(ours) == repr(theirs)
+
+    return len(left) == len(right) and all(map(same, left, right))
+
+
 def as_matrix(tensor: torch.Tensor) -> torch.Tensor:
     """Rows run along the last axis, joined with the axes before it while they are short."""
     width = 1
@@ -51,10 +65,6 @@ def blocks(matrix: torch.Tensor) -> Iterator[Block]:
             yield slice(top, top + height), slice(left, left + piece)
 
 
-def widened(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
-
-
 def finite_magnitude(tensor: torch.Tensor) -> torch.Tensor:
     """Absolute values, with 0 for those that are not finite."""
     return tensor.abs().nan_to_num_(0.0, 0.0)
@@ -65,6 +75,6 @@ def peak(tensor: torch.Tensor) -> float:
     if tensor.is_floating_point() and tensor.dtype.itemsize > 1 and tensor.numel():
         low, high = (bound.item() for bound in torch.aminmax(tensor))
         if math.isfinite(high - low):
-            return max(-low, high)
+            return max(abs(low), abs(high))
     matrix = as_matrix(tensor)
     return max((finite_magnitude(widened(matrix[block])).max().item() for block in blocks(matrix)), default=0.0)

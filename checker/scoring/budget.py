@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from bench_functions.api import Kind
+from bench_functions.arguments import widened
 from checker.records import Metrics, Status
-from checker.scoring.blocks import as_matrix, blocks, same_bits, widened
+from checker.scoring.blocks import as_matrix, blocks, same_bits
 from checker.scoring.evidence import Expectation
 from checker.scoring.floors import Floors
 from checker.scoring.masks import set_fill_aside

@@ -10,7 +10,8 @@ from functools import cached_property
 import torch
 
 from bench_functions.api import Kind
-from checker.scoring.blocks import SHORTEST_ROW, Block, as_matrix, blocks, finite_magnitude, peak, widened
+from bench_functions.arguments import widened
+from checker.scoring.blocks import SHORTEST_ROW, Block, as_matrix, blocks, finite_magnitude, peak
 from checker.scoring.evidence import Expectation
 from checker.scoring.masks import without_fill
 from checker.scoring.metrics import squares

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
+from bench_functions.arguments import widened
 from checker.records import Metrics
-from checker.scoring.blocks import as_matrix, blocks, widened
+from checker.scoring.blocks import as_matrix, blocks
 from checker.scoring.precision import Precision, precision_of
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from bench_functions.api import Kind
-from checker.records import Score, Status
+from checker.records import Failure, Score, Status
 from checker.scoring import standards
 from checker.scoring.budget import Assessment, assess
 from checker.scoring.causes import likely_cause
@@ -23,10 +23,18 @@ MSPROBE_RULES = ("msprobe mindspore", "msprobe pytorch")
 
 def score_output(index: int, tested: torch.Tensor, looks: Iterable[Expectation], standard: str = "budget") -> Score:
     """`looks` yields ever better informed expectations; the first has the bench alone."""
-    for expected in looks:
-        assessment = assess(tested, expected)
-        ratios_need_control = standard.startswith("L") and expected.control is None and is_inexact(tested)
-        if (assessment.status is Status.PASS and not ratios_need_control) or standard in MSPROBE_RULES:
+    looks, trouble = iter(looks), ""
+    expected = next(looks)
+    assessment = assess(tested, expected)
+    while standard not in MSPROBE_RULES and _needs_another_look(standard, tested, expected, assessment):
+        try:
+            if (better := next(looks, None)) is None:
+                break
+            expected, assessment = better, assess(tested, better)
+        except Exception as error:
+            if not assessment.status.is_finding:
+                raise
+            trouble = f" (no closer look could be taken: {type(error).__name__})"
             break
     if assessment.unmatched:
         assessment.metrics = unmatched_metrics()
@@ -41,14 +49,31 @@ def score_output(index: int, tested: torch.Tensor, looks: Iterable[Expectation],
         score.status, score.message = standards.msprobe_mindspore(rounded)
     elif standard != "budget" and not beyond_any_standard:
         score.status, score.message = _apply(standard, tested, expected, assessment)
+    if score.status.is_finding:
+        score.failure = Failure.VALUES
     if score.status.is_finding and assessment.status.is_finding:
-        assessment = assess(tested, expected, keep_shares=True)
-        assert assessment.share is not None
-        evidence = Evidence(tested, expected.bench, assessment.share, expected.kind, expected.operands)
-        if not score.message:
-            score.status, score.message = assessment.status, _describe(evidence, assessment)
-        score.cause, score.picture = likely_cause(evidence), draw_picture(evidence)
+        try:
+            _explain(score, tested, expected)
+        except Exception as error:  # the finding stands without its explanation
+            score.message = score.message or "is over its error budget"
+            trouble = f" (apicheck could not explain it: {type(error).__name__}: {error})"
+        score.message += trouble
     return score
+
+
+def _needs_another_look(standard: str, tested: torch.Tensor, expected: Expectation, assessment: Assessment) -> bool:
+    ratios_need_control = standard.startswith("L") and expected.control is None and is_inexact(tested)
+    return assessment.status is not Status.PASS or ratios_need_control
+
+
+def _explain(score: Score, tested: torch.Tensor, expected: Expectation) -> None:
+    assessment = assess(tested, expected, keep_shares=True)
+    assert assessment.share is not None
+    evidence = Evidence(tested, expected.bench, assessment.share, expected.kind, expected.operands)
+    if not score.message:
+        score.status, score.message = assessment.status, _describe(evidence, assessment)
+        score.failure = Failure.VALUES if (assessment.share > 1).any() else Failure.SPREAD
+    score.cause, score.picture = likely_cause(evidence), draw_picture(evidence)
 
 
 def _apply(standard: str, tested: torch.Tensor, expected: Expectation, assessment: Assessment) -> standards.Ruling:

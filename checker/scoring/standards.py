@@ -5,8 +5,9 @@ from collections import Counter
 
 import torch
 
+from bench_functions.arguments import widened
 from checker.records import Metrics, Status
-from checker.scoring.blocks import as_matrix, blocks, widened
+from checker.scoring.blocks import as_matrix, blocks
 from checker.scoring.metrics import Tally
 from checker.scoring.precision import precision_of
 

@@ -17,8 +17,8 @@ import ray
 from checker.errors import Cancelled, DeviceError, OptionError
 from checker.options import Options
 from checker.records import Environment
-from checker.workers.remote import POLL, RemoteSlot, Stop
-from checker.workers.slot import Slot
+from checker.workers.remote import POLL, RemoteSlot
+from checker.workers.slot import Slot, Stop
 
 RESOURCES = {"npu": "NPU", "cuda": "GPU", "cpu": "CPU"}
 MOST_CPU_SLOTS = 16  # of one node, unless --workers asks for more: each slot imports the frameworks

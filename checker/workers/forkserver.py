@@ -18,7 +18,6 @@ from importlib import import_module
 from multiprocessing.connection import Connection
 
 from checker.errors import DeviceError
-from checker.workers.steps import StepWriter
 
 _NUMBER = struct.Struct("q")
 _FORK = 0  # any other request is the id of a worker to end
@@ -54,12 +53,12 @@ class ForkServer:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def fork(self, steps: socket.socket) -> tuple[int, Connection]:
-        """A new worker, which reports its device calls to `steps`."""
+    def fork(self, log: int) -> tuple[int, Connection]:
+        """A new worker, which appends to the file `log`."""
         ours, theirs = socket.socketpair()
         with ours, theirs:
             try:
-                return self._ask(_FORK, [theirs.fileno(), steps.fileno()]), Connection(ours.detach())
+                return self._ask(_FORK, [theirs.fileno(), log]), Connection(ours.detach())
             except (OSError, struct.error) as error:
                 self._log.seek(0)
                 last_words = self._log.read().decode(errors="replace").strip()[-500:]
@@ -89,7 +88,7 @@ class ForkServer:
 def _preload(with_mindspore: bool) -> None:
     gc.disable()  # the imports make no garbage, and collections would take a fifth of their time
     import_module("checker.workers.worker")
-    import_module("checker.judge.replay")
+    import_module("checker.judge.observe")
     import_module("checker.devices.pytorch")
     with suppress(Exception):  # the worker meets the same error, and can report it
         catalogue = import_module("bench_functions.catalogue")
@@ -100,15 +99,15 @@ def _preload(with_mindspore: bool) -> None:
     gc.enable()
 
 
-def _become_worker(descriptor: int, steps: int) -> None:
+def _become_worker(descriptor: int, log: int) -> None:
     connection = Connection(descriptor)  # open until the exit, so that the exit status is this process's own
     try:
-        log = os.open(
+        printed = os.open(
             os.environ.get("APICHECK_WORKER_LOG") or os.devnull, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600
         )
-        os.dup2(log, 1)
-        os.dup2(log, 2)
-        import_module("checker.workers.worker").serve(connection, StepWriter(steps))
+        os.dup2(printed, 1)
+        os.dup2(printed, 2)
+        import_module("checker.workers.worker").serve(connection, log)
     except EOFError:
         pass
     except BaseException:

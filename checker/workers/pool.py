@@ -4,7 +4,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.util import find_spec
@@ -12,11 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from checker.devices.host import accelerator_for, usable_cores, usable_memory
 from checker.errors import Cancelled, DeviceError
+from checker.judge.task import Task
 from checker.options import Options
-from checker.plan.case import JUDGE, Task
-from checker.records import Environment, SkipReason
-from checker.workers.confirm import run_task
-from checker.workers.slot import GIB, ForkServers, Lost, Slot
+from checker.records import Environment
+from checker.workers.slot import GIB, ForkServers, HeldSlot, Slot, Stop
 
 if TYPE_CHECKING:
     from checker.workers.cluster import Cluster
@@ -27,6 +26,8 @@ _WORKER_MEMORY = GIB // 4
 # Threads wait for each other, so a small case is quicker without them, above all on a host that is busy training.
 _COST_PER_THREAD = 4e6
 _MOST_THREADS = 32
+# A chain holds its worker, so it is kept short enough that the others do not wait for it.
+_LONGEST_CHAIN = 8
 _SPARE = ("cpu", -1)  # serves a check that finds every other slot held by another one
 
 SlotKey = tuple[str, int]
@@ -34,8 +35,9 @@ SlotKey = tuple[str, int]
 
 @dataclass
 class _Work:
-    index: int
-    run: Callable[[Slot, int, Callable[[], bool]], Any]  # given a slot, its threads and a test for cancelling
+    """What one slot does in a row: each part with its index, given the slot, its threads and a test for cancelling."""
+
+    parts: list[tuple[int, Callable[[Slot, int, Stop], Any]]]
     memory: int = 0
     cost: float = 0.0
 
@@ -97,7 +99,7 @@ class WorkerPool:
         """Opens the devices, and raises DeviceError if one is missing or unusable."""
         keys = tuple(self._keys(framework, device))
         if (framework, keys) not in self._environments:
-            opening = _Work(0, lambda slot, _threads, cancelled: slot.describe(framework, cancelled))
+            opening = _Work([(0, lambda slot, _threads, cancelled: slot.describe(framework, cancelled))])
             groups = [[*keys, _SPARE]] if keys[0][0] == "cpu" else [[key] for key in keys]
             jobs = [self._submit(_Job(group, deque([opening]))) for group in groups]
             try:
@@ -118,9 +120,9 @@ class WorkerPool:
             return
         on_device = next((task for task in tasks if task.framework), tasks[0])
         keys = self._keys(on_device.framework, on_device.options.device)
-        works = sorted(map(self._work, range(len(tasks)), tasks), key=lambda work: -work.cost)
+        works = sorted(self._chained(tasks), key=lambda work: -work.cost)
         yield from self._collect(
-            self._submit(_Job([*keys, _SPARE] if keys[0][0] == "cpu" else keys, deque(works))), len(works)
+            self._submit(_Job([*keys, _SPARE] if keys[0][0] == "cpu" else keys, deque(works))), len(tasks)
         )
 
     def _keys(self, framework: str | None, device: str) -> list[SlotKey]:
@@ -132,20 +134,27 @@ class WorkerPool:
             kind = accelerator_for(framework or "") or "cpu"
         return [(kind, index) for index in (range(self._workers) if kind == "cpu" else options.device_ids or (0,))]
 
-    def _work(self, index: int, task: Task) -> _Work:
-        memory = task.case.memory
-        if memory <= self._memory:
-            cost = task.case.cost
+    def _chained(self, tasks: Sequence[Task]) -> list[_Work]:
+        works: list[_Work] = []
+        chains: dict[Hashable, _Work] = {}
+        for index, task in enumerate(tasks):
+            cost, chain = task.case.cost, task.chain if task.case.is_small else None
+            work = chains.get(chain)
+            if work is None or len(work.parts) >= _LONGEST_CHAIN:
+                works.append(work := _Work([]))
+                if chain is not None:
+                    chains[chain] = work
+            work.parts.append((index, partial(self._see_through, task, cost)))
+            work.cost += cost
+            if (memory := task.case.memory) <= self._memory:  # or the task is refused at once
+                work.memory = max(work.memory, memory)
+        return works
 
-            def run(slot: Slot, threads: int, stop: Callable[[], bool]) -> Any:
-                useful = min(threads, _MOST_THREADS, 1 + int(cost / _COST_PER_THREAD))
-                return run_task(slot, task, useful, self._memory, stop)
-
-            return _Work(index, run, memory, cost)
-        needed, limit = min(memory, 2**99) / GIB, self._memory / GIB
-        lost = Lost(f"it needs about {needed:.3g} GiB; the limit is {limit:.3g} GiB (--max-memory)", None, True)
-        result = task.case.unjudged(SkipReason.RESOURCES, lost.message) if task.entry == JUDGE else lost
-        return _Work(index, lambda *_: result)
+    def _see_through(self, task: Task, cost: float, slot: Slot, threads: int, stop: Stop) -> Any:
+        if stop():
+            raise Cancelled("the run was cancelled")
+        useful = min(threads, _MOST_THREADS, 1 + int(cost / _COST_PER_THREAD))
+        return task.see_through(HeldSlot(slot, task.framework, useful, self._memory, stop))
 
     def _submit(self, job: _Job) -> _Job:
         with self._changed:
@@ -210,14 +219,15 @@ class WorkerPool:
                 sharing = min(len(job.keys) - (_SPARE in job.keys), self._busy + len(job.waiting))
                 self._changed.notify_all()
             started, stop = time.monotonic(), partial(self._is_stopped, job)
-            try:
-                if self._cluster:
-                    result = self._cluster.run(key[0], work.run, stop)
-                else:
-                    result = work.run(slot, max(1, self._cores // sharing), stop)
-            except Exception as error:
-                result = error
-            job.results.put((work.index, result))
+            for index, run in work.parts:
+                try:
+                    if self._cluster:
+                        result = self._cluster.run(key[0], run, stop)
+                    else:
+                        result = run(slot, max(1, self._cores // sharing), stop)
+                except Exception as error:
+                    result = error
+                job.results.put((index, result))
             with self._changed:
                 job.running.remove(key)
                 job.seconds += time.monotonic() - started

@@ -16,15 +16,14 @@ import ray
 from checker.dump.files import TENSOR_FOLDER, tensor_path
 from checker.dump.model import Value, tensor_specs
 from checker.errors import ApicheckError, Cancelled, DeviceError, InputError
-from checker.plan.case import Case, Task
+from checker.judge.task import Task
+from checker.plan.case import Case
 from checker.plan.collectives import Exchange, Part
 from checker.records import Environment
-from checker.workers.slot import ForkServers, Slot
+from checker.workers.slot import ForkServers, Slot, Stop
 
 _CHUNK = 16 * 2**20
 POLL = 0.2
-
-Stop = Callable[[], bool]
 
 
 class Agent:
@@ -96,11 +95,12 @@ class RemoteSlot(Slot):
         self.actor = _Agent.options(**options | needs).remote(kind)
         self.started = self.actor.folder.remote().future()
         self._ticket = 0
+        self.histories = {}
         self._described: set[str] = set()
         self._references: set[Path] = set()
         self._tensors: set[Path] = set()
 
-    def describe(self, framework: str, cancelled: Stop = bool) -> Environment:
+    def describe(self, framework: str, cancelled: Stop) -> Environment:
         """The results name one device and one set of versions, so all nodes must have the same."""
         found: Environment = self._call("describe", framework, cancelled=cancelled)
         first = self._environments.setdefault((framework, self.kind), found)
@@ -109,9 +109,6 @@ class RemoteSlot(Slot):
             raise DeviceError(f"the cluster's nodes differ: {both}. Use nodes with the same devices and versions")
         self._described.add(framework)
         return first
-
-    def is_fresh(self, framework: str | None) -> bool:
-        return self._call("is_fresh", framework)
 
     def restart(self, framework: str | None) -> int:
         return self._call("restart", framework)
@@ -155,7 +152,7 @@ class RemoteSlot(Slot):
             self._references.add(name)
         return str(self._call("folder") / name)
 
-    def _call(self, method: str, *arguments: Any, cancelled: Stop = bool) -> Any:
+    def _call(self, method: str, *arguments: Any, cancelled: Stop = lambda: False) -> Any:
         if cancelled():
             raise Cancelled("the run was cancelled")
         self._ticket += 1

@@ -1,8 +1,8 @@
 """A worker process: it opens one device and runs the tasks that it is sent, one at a time."""
 
 import gc
-import pkgutil
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -12,12 +12,12 @@ from bench_functions.registry import RegistryError, load_references
 from checker.devices.opening import open_device
 from checker.errors import ApicheckError, OptionError
 from checker.judge.session import Session
-from checker.workers.steps import StepWriter
+from checker.workers.log import append
 
 _LARGE_CASE = 16 << 20
 
 
-def serve(connection: Connection, steps: StepWriter) -> None:
+def serve(connection: Connection, log: int) -> None:
     """Answers each request with ("done", result) or ("failed", error)."""
     with suppress(OSError):  # if memory does run out, the kernel should end a worker, not the user's training
         Path("/proc/self/oom_score_adj").write_text("1000")
@@ -34,11 +34,11 @@ def serve(connection: Connection, steps: StepWriter) -> None:
         task, threads = connection.recv()
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
-        session = Session(task, device, steps.announce, first_task)
+        session = Session(task, device, partial(append, log), first_task)
         first_task = False
         try:
             load_references(task.options.references)
-            connection.send(("done", pkgutil.resolve_name(task.entry)(task, session)))
+            connection.send(("done", task.run(session)))
         except RegistryError as error:
             connection.send(("failed", OptionError(str(error))))
         except ApicheckError as error:

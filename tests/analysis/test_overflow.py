@@ -69,6 +69,14 @@ def test_a_replay_tells_the_kernels_fault_from_the_models(tmp_path, framework, p
     assert fault_of("loss scale, statistics", scale=2.0**22) == "model"
 
 
+def test_a_replay_blames_no_kernel_for_a_wrong_guess_at_its_transposition(tmp_path, pool):
+    left, right = np.zeros((2, 2, 2), "float16")
+    left[0, 0] = right[0, 1] = 300  # only the product without a transposition overflows
+    records = call("Primitive.p.MatMul.0", [left, right], [np.array([[0, np.inf], [0, 0]], "float16")])
+    first = find_overflow(write_dump(tmp_path, records), tmp_path / "out", replay=True, pool=pool).first
+    assert first.fault == "model" and "transpose_b=False" in first.facts["replay"]
+
+
 def test_a_replay_of_saturation_blames_the_model_when_the_true_value_does_not_fit(tmp_path, pool):
     records = call("Mint.exp.0", [np.array([1, 12], "float16")], [np.array([math.e, 65504], "float16")])
     first = find_overflow(write_dump(tmp_path, records), tmp_path / "out", replay=True, pool=pool).first

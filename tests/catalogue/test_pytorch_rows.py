@@ -75,7 +75,7 @@ FLAT = torch.tensor([[0.1], [0.7], [0.3]]) @ torch.tensor([[0.3, 1.1, 0.9]])  # 
 RECORDED = [
     ("Torch.linalg.pinv", [FLAT], torch.linalg.pinv(FLAT), "pass"),
     ("Torch.linalg.pinv", [FLAT], torch.linalg.pinv(FLAT) * 2, "error"),
-    ("Torch.as_strided", [MATRIX[1], [2], [1], 0], MATRIX[1].as_strided([2], [1], 0), "SKIP"),
+    ("Torch.as_strided", [MATRIX[1], [2], [1], 0], MATRIX[1].as_strided([2], [1], 0), "warning"),
     ("Torch.norm", [MATRIX, 1], torch.tensor(21.0), "pass"),
     ("Torch.norm", [MATRIX, 1], torch.tensor(9.0), "pass"),  # linalg.norm
     ("Torch.norm", [MATRIX, 1], torch.tensor(12.0), "error"),

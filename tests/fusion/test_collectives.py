@@ -56,9 +56,15 @@ def test_a_damaged_output_is_found_on_its_own_rank(gloo, judge, tmp_path):
         text = dump.path.read_text()
         at = text.index(spec.data_name, text.index('"output"', text.index(f'"{record.name}.forward"')))
         dump.path.write_text(text[:at] + spec_name + text[at + len(spec.data_name) :])
-    verdicts, asynchronous = judge(copy), "rank1/Distributed.all_reduce.3"
-    assert named(verdicts, Status.ERROR) == {f"rank1/{record.name}" for record in damaged} - {asynchronous}
-    assert "async_op" in verdicts[asynchronous].message
+    assert named(judge(copy), Status.ERROR) == {f"rank1/{record.name}" for record in damaged}
+
+
+def test_an_asynchronous_output_that_msprobe_may_have_read_early_is_a_warning(judge, tmp_path):
+    def records(rank):
+        return [call("Distributed.all_reduce.0", [SENT[rank]], [SENT[rank], None], {"async_op": True})]
+
+    verdicts = judge(write_ranks(tmp_path, range(2), records)).values()
+    assert [(verdict.status, "async_op" in verdict.message) for verdict in verdicts] == [(Status.WARNING, True)] * 2
 
 
 @pytest.mark.parametrize("gone", ["rank0", "rank2"])
@@ -90,13 +96,14 @@ def test_mindspore_returns_or_fills_its_results(judge, tmp_path):
     assert len(named(judge(write_ranks(tmp_path, range(2), records)), Status.PASS)) == 12
 
 
-def test_a_mismatch_counts_only_once_the_ranks_are_borne_out(judge, tmp_path):
+def test_a_mismatch_is_an_error_only_once_the_ranks_are_confirmed(judge, tmp_path):
     def reductions(*totals):
         return lambda rank: [call(f"Distributed.all_reduce.{n}", [SENT[rank]], [x]) for n, x in enumerate(totals)]
 
     of_four, of_two = SENT.sum(0), SENT[:2].sum(0)
     partial = judge(write_ranks(tmp_path / "partial", range(2), reductions(of_four)))
     assert all("does not say which ranks" in verdict.message for verdict in partial.values())
+    assert len(named(partial, Status.WARNING)) == 2
     whole = judge(write_ranks(tmp_path / "whole", range(2), reductions(of_four, of_two)))
     assert named(whole, Status.ERROR) == {f"rank{rank}/Distributed.all_reduce.0" for rank in range(2)}
 
@@ -111,7 +118,7 @@ def test_a_mismatch_counts_only_once_the_ranks_are_borne_out(judge, tmp_path):
             lambda rank: [call(f"Distributed.all_reduce.{n}", [SENT[0]], [SENT[0]]) for n in range(rank + 1)],
             "cannot be paired",
         ),
-        ([0, 1], lambda rank: [call("Distributed.all_reduce.0", [SENT[rank:]], [SENT[rank:]])], "differ in size"),
+        ([0, 1], lambda rank: [call("Distributed.all_reduce.0", [SENT[rank:]], [SENT[rank:]])], "not be of one call"),
     ],
 )
 def test_what_cannot_be_judged_says_why(judge, tmp_path, ranks, records, words):

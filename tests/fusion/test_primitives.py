@@ -7,8 +7,9 @@ from functools import partial
 import pytest
 import torch
 
-from bench_functions.api import Arguments, Draw, Recorded, Unsupported
+from bench_functions.api import Arguments, Draw, Reading, Recorded, Unsupported
 from bench_functions.arguments import tensors
+from bench_functions.guesses import Guess
 from bench_functions.primitives import TABLE
 
 ms = pytest.importorskip("mindspore")
@@ -176,20 +177,21 @@ def agrees(row, arguments, outputs):
 
 def readings(name, args, outputs):
     row = TABLE[f"Primitive.{name}"]
-    return row.restore(Arguments(list(args)), [Recorded(tuple(y.shape), y.dtype) for y in outputs])
+    return list(row.restore(Arguments(list(args)), [Recorded(tuple(y.shape), y.dtype, y) for y in outputs]))
 
 
 @pytest.mark.parametrize(("name", "attributes", "args"), CASES, ids=[case[0] for case in CASES])
 def test_a_primitive_is_judged_with_and_without_its_attributes(name, attributes, args):
     row, outputs = TABLE[f"Primitive.{name}"], on_device(name, args, attributes)
-    assert agrees(row, Arguments(args, attributes), outputs)
+    known = row.readings(Arguments(args, attributes), []) if attributes else [Reading(Arguments(args))]
+    assert any(agrees(reading.api or row, reading.arguments, outputs) for reading in known)
     if row.restore:
         found = readings(name, args, outputs)
         assert any(agrees(reading.api or row, reading.arguments, outputs) for reading in found)
         likeliest = found[0].arguments
         replayed = on_device(name, args, likeliest.kwargs)
         assert [y.shape for y in replayed] == [y.shape for y in outputs]
-        assert agrees(found[0].api or row, likeliest, replayed)
+        assert any(agrees(r.api or row, likeliest, replayed) for r in found if r.guess == found[0].guess)
 
 
 def test_every_row_names_a_primitive_and_no_attribute_goes_unnoticed():
@@ -209,10 +211,10 @@ def test_what_mixed_precision_casts_is_flagged():
 
 def test_only_a_complete_search_makes_a_mismatch_certain():
     softmax = readings("Softmax", [CUBE], [CUBE])
-    assert [reading.certain for reading in softmax] == [False, False, False, True]
-    assert softmax[-1].note == "attributes inferred: axis=-1"
-    assert not any(reading.certain for reading in readings("Conv2D", [IMAGE, x(4, 4, 3, 3)], [IMAGE]))
-    assert readings("Conv2D", [IMAGE, x(4, 4, 1, 1)], [IMAGE])[-1].certain
+    assert [reading.guess for reading in softmax] == [Guess(rank, complete=True) for rank in range(3)]
+    assert softmax[0].note == "attributes inferred: axis=-1"
+    assert not any(reading.guess.complete for reading in readings("Conv2D", [IMAGE, x(4, 4, 3, 3)], [IMAGE]))
+    assert readings("Conv2D", [IMAGE, x(4, 4, 1, 1)], [IMAGE])[0].guess.complete
     assert not readings("MatMul", [x(2, 3), x(3, 4)], [x(9, 9)])
     with pytest.raises(Unsupported, match="nor an output"):
         readings("Softmax", [CUBE], [])
@@ -221,7 +223,7 @@ def test_only_a_complete_search_makes_a_mismatch_certain():
 def test_recorded_attributes_are_not_guessed_again():
     given = Arguments([CUBE], {"axis": 0})
     (reading,) = TABLE["Primitive.Softmax"].restore(given, [])
-    assert reading.arguments is given and reading.certain
+    assert reading.arguments is given and reading.guess is None
 
 
 @pytest.mark.parametrize(

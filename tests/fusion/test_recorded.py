@@ -30,7 +30,8 @@ def test_primitives_without_their_attributes(results, tmp_path):
         call("Primitive.p.Split.1", arrays(x), parts, grads=arrived, gradients=arrays(joined * 2)),
     )
     found = results(dump)
-    assert list(statuses(found).values()) == [["pass"], ["error"], ["pass"], ["SKIP"], ["pass"] * 2, ["pass", "error"]]
+    expected = [["pass"], ["error"], ["pass"], ["warning"], ["pass"] * 2, ["pass", "error"]]
+    assert list(statuses(found).values()) == expected
     assert "attributes inferred: axis=1" in found["Primitive.p.Softmax.0"].notes
 
 

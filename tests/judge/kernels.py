@@ -2,15 +2,18 @@
 
 import os
 import signal
+import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from bench_functions.api import Api, Kind
+from bench_functions.catalogue import lookup
 from bench_functions.registry import register
 
-_spoiled = []
+_spoiled, _launches, _rows, _plans = [], [], [], {}
 
 
 def double(x, *_):
@@ -75,7 +78,91 @@ def waits_for(x, mark):
     return x * 2
 
 
+def sometimes(x):
+    """Wrong in the seventh launch of a process, as a race might be."""
+    _launches.append(None)
+    return x * (3 if len(_launches) == 7 else 2)
+
+
+def stale_row(x):
+    row, _rows[:] = _rows[0] if _rows else x[-1], [x[-1].clone()]
+    return torch.cat([x[:-1], row[None]]) * 2
+
+
+def raising_when_strided(message):
+    def kernel(x):
+        if not x.is_contiguous():
+            raise RuntimeError(message)
+        return x * 2
+
+    return kernel
+
+
+def raising(x, message):
+    raise RuntimeError(message)
+
+
+def corrupts(x):
+    """The process dies after the call has returned."""
+    result = x * 3
+    sys.setprofile(lambda frame, *_: frame.f_code.co_name == "score_output" and os.abort())
+    return result
+
+
+def resizes_input(x):
+    result = x * 3
+    x.resize_(2)
+    return result
+
+
+def writes_past_input(x):
+    if x.untyped_storage().nbytes() > (x.storage_offset() + x.numel()) * x.itemsize:
+        x.as_strided((x.numel() + 1,), (1,))[-1] *= 2
+    return x * 2
+
+
+def writes_past_output(x):
+    result = torch.empty(x.shape).copy_(x * 2)
+    if result.storage_offset():
+        result.as_strided((x.numel() + 1,), (1,))[-1] = 0
+    return result
+
+
+def ignores_channels_last(x):
+    return x * (3 if not x.is_contiguous() and x.is_contiguous(memory_format=torch.channels_last) else 2)
+
+
+def ignores_gaps_(x):
+    x.as_strided((x.numel(),), (1,)).mul_(2)
+    return x
+
+
+def one_pass_norm(x):
+    mean = x.mean(-1, keepdim=True)
+    return (x - mean) * ((x * x).mean(-1, keepdim=True) - mean * mean + 1e-5).rsqrt()
+
+
+def same_mask(x, p):
+    return x * (torch.rand(x.shape, generator=torch.Generator().manual_seed(1)) >= p) / (1 - p)
+
+
+def counting(x, total, step=1):
+    total.add_(step)
+    return x * 2
+
+
 KERNELS = {
+    "sometimes": sometimes,
+    "stale_row": stale_row,
+    "cached_plan": lambda x, factor: x * 2 * (factor / _plans.setdefault(x.shape, factor)),
+    "faults_when_strided": raising_when_strided("CUDA error: an illegal memory access was encountered"),
+    "refuses_strides": raising_when_strided("the input must be contiguous"),
+    "raising": raising,
+    "corrupts": corrupts,
+    "resizes_input": resizes_input,
+    "writes_past_input": writes_past_input,
+    "writes_past_output": writes_past_output,
+    "ignores_channels_last": ignores_channels_last,
     "right": double,
     "crash": crash,
     "hang": HangsBackward.apply,
@@ -94,3 +181,13 @@ KERNELS = {
 }
 for name, kernel in KERNELS.items():
     register("pytorch", f"Planted.{name}", Api(double, Kind.POINTWISE, path=kernel))
+for name, api in {
+    "ignores_gaps_": Api(lambda x: x.mul_(2), Kind.POINTWISE, mutates=True, path=ignores_gaps_),
+    "right_": Api(lambda x: x.mul_(2), Kind.POINTWISE, mutates=True, path=lambda x: x.mul_(2)),
+    "one_pass_norm": Api(lambda x: torch.layer_norm(x, x.shape[-1:]), Kind.ROWWISE, path=one_pass_norm),
+    "same_mask": replace(lookup("pytorch", "Functional.dropout"), path=same_mask),
+    "new_mask": replace(lookup("pytorch", "Functional.dropout"), path=torch.nn.functional.dropout),
+    "wrong_state": Api(counting, Kind.POINTWISE, mutates=True, path=lambda x, total: counting(x, total, 2)),
+    "right_state": Api(counting, Kind.POINTWISE, mutates=True, path=counting),
+}.items():
+    register("pytorch", f"Planted.{name}", api)

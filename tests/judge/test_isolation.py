@@ -40,13 +40,6 @@ def test_a_worker_killed_from_outside_costs_nothing(judged, tmp_path):
     assert result.status is Status.PASS
 
 
-def test_a_call_spoiled_by_an_earlier_one_passes_with_a_note(tmp_path):
-    dump = write_dump(tmp_path, planted("spoils", shape=(9, 99)), planted("spoiled"), framework="pytorch")
-    spoiled = check(dump, tmp_path / "out", workers=1, references=KERNELS, device="cpu").rows[1].result
-    assert spoiled.status is Status.PASS
-    assert "fresh processes" in spoiled.notes[0]
-
-
 def test_a_kernel_that_switches_subnormals_off_does_not_blind_the_scorer(judged):
     x = tensor([8], 1e-40, 2e-40, dtype="torch.float32")
     (result,) = judged(call("Planted.flushes.0", [x], [x]), **PLANTED).values()

@@ -21,7 +21,7 @@ def planned(tmp_path):
 
 def test_merged_calls_are_replayed_at_their_widest_range(planned):
     plan = planned([tensor([3], -1, 5), 2], [tensor([3], -4, 2), 2])
-    assert (plan.assignments, plan.names) == ([0, 0], ["Mint.mul.0"])
+    assert (plan.assignments, [case.name for case in plan.cases]) == ([0, 0], ["Mint.mul.0"])
     assert (plan.cases[0].call.args[0].min, plan.cases[0].call.args[0].max) == (-4, 5)
 
 

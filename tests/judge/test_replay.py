@@ -11,11 +11,11 @@ from checker.devices.autograd import TorchExecution
 from checker.devices.base import writes_arguments
 from checker.dump.reader import read_dump
 from checker.errors import InputError
+from checker.judge.confirm import JudgeTask
 from checker.judge.mixed_precision import implicit_cast
-from checker.judge.replay import judge_case
 from checker.judge.session import Session
+from checker.judge.verdict import decide
 from checker.options import Options
-from checker.plan.case import Task
 from checker.plan.merging import plan_cases
 from checker.records import Environment, SkipReason, Status
 from tests.dumps import call, tensor, write_dump
@@ -146,7 +146,7 @@ class DividesByN:
     def __init__(self, kind):
         self.environment = Environment("mindspore", kind, "", {})
 
-    def forward(self, framework, name, api, arguments, wanted):
+    def prepare(self, framework, name, api, arguments, wanted, guarded):
         return TorchExecution(lambda x, dim: x.std(dim, correction=0), arguments, wanted, writes=False)
 
 
@@ -155,8 +155,8 @@ def test_the_divisor_of_the_cpus_std_does_not_excuse_an_npu(tmp_path, kind, stat
     dump = write_dump(tmp_path, call("Tensor.std.0", [tensor([3, 4])], [tensor([3])], kwargs={"dim": 1}))
     (case,) = plan_cases([read_dump(dump)], Options()).cases
     device = DividesByN(kind)
-    task = Task(case, Options(), "mindspore")
-    result = judge_case(task, Session(task, device, lambda *_: None))
+    task = JudgeTask(case, Options(), "mindspore")
+    result = decide(task.run(Session(task, device)), False)
     assert (result.status, "correction is 0" in str(result.notes)) == (status, kind == "cpu")
 
 

@@ -76,11 +76,11 @@ def to_mindspore(value):
 
 
 def reading(name, arguments, outputs=()):
-    """The row and the arguments of the likeliest reading."""
+    """The row and the arguments of the reading that the CPU follows."""
     row = lookup("mindspore", name)
     recorded = [Recorded(tuple(output.shape), output.dtype) for output in outputs if torch.is_tensor(output)]
-    first = row.restore(arguments, recorded)[0] if row.restore else None
-    return (first.api or row, first.arguments) if first else (row, arguments)
+    first = max(row.readings(arguments, recorded), key=lambda reading: reading.cpu_only)
+    return first.api or row, first.arguments
 
 
 def assert_close(tested, expected, what=""):

@@ -139,7 +139,7 @@ def test_the_documented_examples_agree_with_the_references(monkeypatch):
 )
 def test_a_method_that_differs_by_backend_has_a_reading_for_each(name, kwargs, on_cpu, on_ascend):
     arguments = Arguments([torch.tensor([[1.0, 3], [2, 6]])], kwargs)
-    readings = lookup("mindspore", f"Tensor.{name}").restore(arguments, [])
+    readings = sorted(lookup("mindspore", f"Tensor.{name}").restore(arguments, []), key=lambda r: not r.cpu_only)
     results = [leaves(reading.api.reference(*arguments.args, **kwargs))[0] for reading in readings]
     torch.testing.assert_close(results, [torch.tensor(on_cpu), torch.tensor(on_ascend)])
 

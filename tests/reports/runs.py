@@ -12,7 +12,8 @@ def verdict(status="pass", shape=(2, 3), share=None, **score):
         return Verdict.skip(score.get("reason", SkipReason.NO_REFERENCE), "there is no reference")
     metrics = Metrics(0.5, 0.25, 2.0, 0.125, 64.0, share or (8.0 if status.is_finding else 0.5))
     score.setdefault("message", "3 of 6 elements are off" if status.is_finding else "")
-    return Verdict.of([Score(0, status, "float32", "bfloat16", shape, metrics, **score)])
+    message = f"output 0: {score['message']}" if status.is_finding else ""
+    return Verdict(status, message, [Score(0, status, "float32", "bfloat16", shape, metrics, **score)])
 
 
 def row(name, forward="pass", backward=None, **details):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from bench_functions.api import Arguments, Kind
 from bench_functions.catalogue import lookup
 from benchmarks.injection import inject
-from checker.judge.bench import Bench
-from checker.judge.comparison import Judge
+from checker.judge.bench import Bench, Outcome
+from checker.judge.comparison import Comparison
 from checker.judge.trial import Trial
 from checker.records import Status
 from checker.scoring import blocks
@@ -33,7 +33,7 @@ def judge_of(name, *args, incoming=None, own_control=False):
     leaves = range(sum(isinstance(arg, torch.Tensor) for arg in args))
     wanted = () if incoming is None else leaves
     trial = Trial("pytorch", name, lookup("pytorch", name), Arguments(list(args)), 0, (), leaves, wanted, [incoming])
-    return Judge(Bench(trial), "budget", own_control)
+    return Comparison(Bench(trial), "budget", own_control)
 
 
 @given(st.sampled_from(DTYPES), st.sampled_from(KINDS), st.integers(-12, 12), st.integers(0, 300))
@@ -53,10 +53,10 @@ def test_zeroed_half_zeroed_and_negated_outputs_fail_across_magnitudes(name, axi
     args = [x, *others.get(name, [])]
     judge = judge_of(name, *(args[::-1] if name == "Torch.matmul" and axis == 0 else args), own_control=own_control)
     right = judge.bench.exact.outputs[0].to(dtype)
-    assert judge.forward([right]).status is Status.PASS
+    assert judge.observe_forward(Outcome([right])).status is Status.PASS
     smaller_half = right.abs() <= right.abs().median()
     for wrong in (torch.zeros_like(right), right.masked_fill(smaller_half, 0), -right):
-        assert judge.forward([wrong]).status.is_finding
+        assert judge.observe_forward(Outcome([wrong])).status.is_finding
 
 
 def test_a_control_that_is_far_off_excuses_nothing():
@@ -70,16 +70,16 @@ def test_a_sum_that_cancels_to_noise_raises_no_alarm():
     half = normal(50_000).float()
     x = torch.cat([half, -half])
     judge = judge_of("Torch.sum", x)
-    assert judge.forward([x.view(-1, 100).flip(0).sum(0).sum() + 1e-5]).status is Status.PASS
-    assert judge.forward([torch.tensor(0.5)]).status is Status.ERROR
+    assert judge.observe_forward(Outcome([x.view(-1, 100).flip(0).sum(0).sum() + 1e-5])).status is Status.PASS
+    assert judge.observe_forward(Outcome([torch.tensor(0.5)])).status is Status.ERROR
 
 
 def test_the_gradient_of_a_maximum_may_go_to_any_tied_input():
     x = torch.tensor([[3.0, 3.0, 1.0]])
     judge = judge_of("Torch.amax", x, 1, incoming=torch.tensor([2.0]))
-    assert judge.backward([x[:, 0]], [torch.tensor([[0.0, 2.0, 0.0]])]).status is Status.PASS
-    assert judge.backward([x[:, 0]], [torch.tensor([[0.0, 0.0, 2.0]])]).status is Status.ERROR
-    assert judge.backward([x[:, 0]], [torch.tensor([[2.0, 2.0, 0.0]])]).status is Status.ERROR
+    assert judge.observe_backward(Outcome([x[:, 0]], [torch.tensor([[0.0, 2.0, 0.0]])])).status is Status.PASS
+    assert judge.observe_backward(Outcome([x[:, 0]], [torch.tensor([[0.0, 0.0, 2.0]])])).status is Status.ERROR
+    assert judge.observe_backward(Outcome([x[:, 0]], [torch.tensor([[2.0, 2.0, 0.0]])])).status is Status.ERROR
 
 
 @pytest.mark.parametrize("standard", ["budget", "msprobe mindspore", "msprobe pytorch", "L0"])
@@ -166,5 +166,5 @@ def test_injected_faults_are_caught_without_false_alarms():
 def test_a_result_that_is_zero_for_any_input_may_hold_rounding_noise():
     x = torch.tensor([[1.5], [-2.5]])
     judge = judge_of("Functional.softmax", x, 1, incoming=torch.ones(2, 1))
-    assert judge.backward([torch.ones(2, 1)], [torch.full((2, 1), 1e-7)]).status is Status.PASS
-    assert judge.backward([torch.ones(2, 1)], [torch.full((2, 1), 1e-3)]).status is Status.ERROR
+    assert judge.observe_backward(Outcome([torch.ones(2, 1)], [torch.full((2, 1), 1e-7)])).status is Status.PASS
+    assert judge.observe_backward(Outcome([torch.ones(2, 1)], [torch.full((2, 1), 1e-3)])).status is Status.ERROR

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 
+from bench_functions.arguments import widened
 from checker.analysis.checkpoints.names import is_training_state, plain_name
 from checker.analysis.checkpoints.reader import read_checkpoint, reading
 from checker.analysis.checkpoints.stored import Stored
@@ -16,7 +17,7 @@ from checker.analysis.conclusion import Conclusion
 from checker.analysis.differences import conclude_with_table, grouped, pair_up
 from checker.errors import InputError, OptionError
 from checker.reports.text import count
-from checker.scoring.blocks import same_bits, widened
+from checker.scoring.blocks import same_bits
 from checker.scoring.metrics import Tally
 from checker.scoring.precision import precision_of
 

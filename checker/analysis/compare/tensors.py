@@ -5,10 +5,11 @@ from pathlib import Path
 
 import torch
 
+from bench_functions.arguments import widened
 from checker.dump.masks import MASK_LEVEL
 from checker.dump.model import TensorSpec
 from checker.inputs.files import load_tensor
-from checker.scoring.blocks import as_matrix, blocks, widened
+from checker.scoring.blocks import as_matrix, blocks
 from checker.scoring.metrics import Tally
 from checker.scoring.precision import precision_of
 

@@ -14,26 +14,22 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from checker import __version__
 from checker.dump.reader import read_dump
 from checker.dump.writer import DumpWriter
 from checker.errors import OptionError
+from checker.judge.confirm import JudgeTask
 from checker.options import Options
-from checker.pipeline import rows_of, run_tasks
-from checker.plan.case import Task
+from checker.pipeline import bench_versions, rows_of, run_tasks, write_results
 from checker.plan.merging import plan_cases
 from checker.records import CaseResult, Row, Run, SkipReason, Verdict
 from checker.reports.baseline import read_baseline
-from checker.reports.files import write_reports
 from checker.reports.folder import results_folder
 from checker.reports.terminal import format_summary
-from checker.repro import write_repros
 from checker.training.recorder.encoding import EncodedRecord
 from checker.training.recorder.keepers import BufferingKeeper, save_copies, write_records
 from checker.workers.pool import WorkerPool
@@ -79,7 +75,7 @@ class Checks:
         skip = Verdict.skip(SkipReason.NEEDS_REPLAY, "its tensors cannot be copied, as a sharded or sparse one cannot")
         judged = {n: CaseResult(skip, skip if case.has_backward else None) for n, case in enumerate(plan.cases)}
         real = [number for number, case in enumerate(plan.cases) if not case.replay]
-        for index, result in run_tasks(self._pool, [Task(plan.cases[n], self.options, None) for n in real], None):
+        for index, result in run_tasks(self._pool, [JudgeTask(plan.cases[n], self.options, None) for n in real], None):
             judged[real[index]] = result
         return list(rows_of([dump], plan, judged))
 
@@ -89,33 +85,20 @@ class Checks:
                 return None
             label = "{}/" if len(self.rows) > 1 else ""
             rows = [replace(row, name=label.format(step) + row.name) for step in self.rows for row in self.rows[step]]
-            versions = {"apicheck": __version__, "torch": version("torch")}
             with results_folder(out, "run") as (folder, timestamp):
-                findings = list(self._findings(label))
-                write_repros(folder, findings, lambda tasks: run_tasks(self._pool, tasks, None))
-                seconds = time.monotonic() - self._started
-                run = Run(
-                    self.root.name,
-                    self.framework,
-                    self.options,
-                    None,
-                    versions,
-                    rows,
-                    len(rows),
-                    seconds,
-                    folder,
-                    timestamp,
-                )
-                print(format_summary(write_reports(run)), file=sys.stderr)
+                name, versions = self.root.name, bench_versions()
+                run = Run(name, self.framework, self.options, None, versions, rows, len(rows), 0.0, folder, timestamp)
+                summary = write_results(run, list(self._findings(label)), self._pool, self._started)
+                print(format_summary(summary), file=sys.stderr)
             return run
 
-    def _findings(self, label: str) -> Iterator[tuple[str, Task, CaseResult]]:
+    def _findings(self, label: str) -> Iterator[tuple[JudgeTask, CaseResult]]:
         for step, path in self.failures.items():
             results = {row.name: row.result for row in self.rows.get(step, ())}
-            for case in plan_cases([read_dump(path)], self.options).cases:
+            for case in plan_cases([read_dump(path, label.format(step))], self.options).cases:
                 result = results.get(case.call.name)
                 if result and result.status.is_finding and not case.replay:
-                    yield label.format(step) + case.call.name, Task(case, self.options, None), result
+                    yield JudgeTask(case, self.options, None), result
 
 
 @dataclass(slots=True)

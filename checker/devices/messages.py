@@ -1,0 +1,65 @@
+"""What a framework's exception says: that the device faulted, or only that it does not take the call."""
+
+import re
+
+from checker.records import SkipReason
+
+_LONGEST_GIST = 300
+# A kernel ran and went wrong. Such a message may go on to say that something "is not supported".
+_FAULT = re.compile(
+    r"CUDA error(?!: out of memory)|illegal (memory access|instruction|address)|misaligned address|device-side assert"
+    r"|launch fail|\b(ai|vector) ?(core|vec|cpu)\b.{0,40}(exception|error|abnormal|time ?out)"
+    r"|\b507\d{3}\b|\bE[EZ]9999\b|INTERNAL ASSERT|\b(CUBLAS|CUDNN)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR)",
+    re.IGNORECASE | re.DOTALL,
+)
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|bad_alloc|memory (not|isn't) enough", re.IGNORECASE)
+_NO_KERNEL = re.compile(
+    r"not implemented for|Could not run '|The kernel \w+ unregistered|Create kernelmod for op \w+ failed"
+    r"|Not found op \w+ on device|Unsupported op \[|Not implement exception|bprop not defined|must be a type of"
+    r"|KernelMod Init Failed|There is no branch to go|should not come here for|derivative for \S+ is not implemented"
+)
+# These words refuse a call only beside the name of a dtype or a device.
+_UNSUPPORTED = re.compile(r"(not|n't|un) ?(yet |currently )?(support|implement)|only support", re.IGNORECASE)
+_DTYPE_OR_DEVICE = re.compile(
+    r"type|float|half|double|complex|\bu?int(\d|eger)|\bbool|\bDT_|device|backend|platform|\b(CPU|GPU|NPU|CUDA|Ascend)",
+    re.IGNORECASE,
+)
+# What a check of the arguments says, before any kernel runs. EZ1001 and 16100x are CANN's codes for such checks.
+_BAD_ARGUMENT = re.compile(
+    r"contiguous|stride|\bview\b|align|multiple of|divisible|(must|should) (be|have)|expected|\bEZ1001\b|\b16100\d\b",
+    re.IGNORECASE,
+)
+
+
+def gist(error: BaseException) -> str:
+    """An exception in one line, without MindSpore's rules and C++ stack."""
+    words = " ".join(line for line in _text(error).splitlines() if line.strip("- ")).split()
+    return f"{type(error).__name__}: {' '.join(words)}"[:_LONGEST_GIST].rstrip(" -")
+
+
+def _text(error: BaseException) -> str:
+    return str(error).split("C++ Call Stack")[0]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def refusal(error: Exception) -> SkipReason | None:
+    """Why the call cannot run on this device, if the error is a known way to say so."""
+    text = _text(error)
+    if _FAULT.search(text):
+        return None
+    if is_out_of_memory(error):
+        return SkipReason.RESOURCES
+    unsupported = _UNSUPPORTED.search(text) and _DTYPE_OR_DEVICE.search(text)
+    if isinstance(error, NotImplementedError) or unsupported or _NO_KERNEL.search(text):
+        return SkipReason.NO_KERNEL
+    return None
+
+
+def rejects_arguments(error: Exception) -> bool:
+    """A device may do so where the arguments are our own: in a probe, or under a guess."""
+    text = _text(error)
+    checked = isinstance(error, (TypeError, ValueError, AssertionError))
+    return not _FAULT.search(text) and bool(checked or _BAD_ARGUMENT.search(text) or _UNSUPPORTED.search(text))
