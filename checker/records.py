@@ -75,6 +75,7 @@ class Symptom:
     seconds: float = 0.0  # that a hang was waited for
     probe: str = ""
     variation: str = ""  # of the probe
+    after: str = ""  # the calls that must come first
     intermittent: bool = False  # other launches of the same call were right
 
 

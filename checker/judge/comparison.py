@@ -136,7 +136,7 @@ class Comparison:
         argument = self.bench.tensors[at]
         if tested.shape != argument.shape:
             return misshapen(index, tested, argument)
-        if tested.dtype.itemsize < argument.dtype.itemsize:
+        if tested.dtype.itemsize < argument.dtype.itemsize and tested.dtype not in self.trial.uncast[at : at + 1]:
             return _mistyped(index, tested, argument)
         if not measured:
             return _unmeasured(index, tested, argument)

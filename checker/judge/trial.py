@@ -43,6 +43,7 @@ class Trial:
     backward_skip: Skip | None = None
     basis: Basis = field(default_factory=Basis)
     replay_only: bool = False
+    uncast: Sequence[torch.dtype] = ()  # per tensor: its dtype before the cast of mixed precision, if there is one
 
     @property
     def has_backward(self) -> bool:
@@ -201,7 +202,8 @@ def _as_run(trial: Trial, specs: list[TensorSpec], dtype: torch.dtype | None) ->
     tensors = [t.to(dtype) if dtype and t.is_floating_point() else t for t in trial.arguments.tensors]
     strides = [None if origin is None else specs[origin].strides for origin in trial.origins]
     tensors = [with_strides_like(t.contiguous(), like) for t, like in zip(tensors, strides, strict=True)]
-    return replace(trial, arguments=trial.arguments.with_tensors(tensors))
+    uncast = [tensor.dtype for tensor in trial.arguments.tensors] if dtype else ()
+    return replace(trial, arguments=trial.arguments.with_tensors(tensors), uncast=uncast)
 
 
 def argument_slots(call: Call) -> dict[int, TensorSpec | None] | None:

@@ -119,7 +119,7 @@ def _weight(observation: Observation) -> Status:
 
 def _verdict(observations: list[Observation], unobserved: Verdict) -> Verdict:
     plain = [o for o in observations if not o.launch.probe]
-    scores = next((o.scores for o in plain if o.scores), [])
+    scores = next((o.scores for o in plain if o.scores and not o.is_fault), [])
     if wrong := [o for o in observations if o.status.is_finding]:
         worst = max(wrong, key=lambda o: (_weight(o).severity, o.is_fault, not o.launch.probe, o.launch.process))
         return _finding(worst, observations, scores)
@@ -155,12 +155,14 @@ def _finding(worst: Observation, observations: list[Observation], plain_scores: 
     scores = [reported(score) for score in worst.scores]
     if launch.probe or worst.is_fault:  # the details show the call as it was dumped too
         failed = scores or [reported(Score(0, status, "", "", (), message=worst.message, failure=worst.fault))]
-        scores = [] if plain_scores is worst.scores else list(plain_scores)
-        scores += [score for score in failed if score.status.is_finding and (launch.probe or worst.scores)]
+        scores = plain_scores + [
+            score for score in failed if score.status.is_finding and (launch.probe or worst.scores)
+        ]
     quoted = [f"output {score.index}: {score.message}" for score in worst.mismatches[:_MOST_QUOTED]]
     message = prefix + "; ".join(filter(None, [*([worst.message] if worst.fault else quoted), *remarks, worst.doubt]))
     assert worst.failure is not None
-    symptom = Symptom(worst.failure, worst.detail, worst.seconds, launch.probe, launch.variation, wrong < launches)
+    symptom = Symptom(worst.failure, worst.detail, worst.seconds, launch.probe, launch.variation, launch.after)
+    symptom.intermittent = wrong < launches
     return Verdict(status, message, scores, symptom=symptom)
 
 

@@ -122,6 +122,9 @@ def _script(search: Search, judged: Trial) -> tuple[str, str]:
         origin = "drawn from the dump's own values" if uses_real else origin
         return untried("" if case.replay else f", and not tried on a device. If they pass, {_ADVICE}"), ""
 
+    if task.symptom.after:
+        note = f"the script makes this call alone; it goes wrong only after {task.symptom.after}"
+        return untried(f". Note: {note}"), note
     found = search.smallest(trial)
     if not found and is_real:
         other = next((other for other in trials if search.failing(other)), None)

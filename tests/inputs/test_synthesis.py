@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from checker.dump.model import TensorSpec
-from checker.inputs.layouts import non_contiguous, with_strides_like
+from checker.inputs.layouts import transposed, with_strides_like
 from checker.inputs.synthesis import synthesise
 
 INF = math.inf
@@ -67,7 +67,7 @@ def test_operands_with_equal_statistics_differ_and_repeat():
 @given(SHAPES)
 def test_another_layout_keeps_the_values(shape):
     tensor = torch.arange(math.prod(shape)).reshape(shape).float()
-    other = non_contiguous(tensor)
+    other = transposed(tensor)
     assert torch.equal(other, tensor)
     assert other.is_contiguous() == (tensor.numel() < 2)
     assert with_strides_like(tensor, other.stride()).is_contiguous() == other.is_contiguous()
