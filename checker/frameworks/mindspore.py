@@ -70,7 +70,7 @@ class MindSpore(Framework):
         count = math.prod(tensor.shape)
         if "float" not in self.dtype_name(tensor):
             wide = ops.cast(tensor, ms.int64)
-            return OnDevice(count, ops.stack([mint.min(wide), mint.max(wide)]))
+            return OnDevice(count, mint.stack([mint.min(wide), mint.max(wide)]))
         wide = ops.cast(tensor, ms.float32)
         finite = mint.isfinite(wide)
         values = [
@@ -84,7 +84,7 @@ class MindSpore(Framework):
         ]
         if zeros_below is not None:
             values.append(mint.sum(ops.cast(mint.le(mint.abs(wide), zeros_below), ms.float32)))
-        return OnDevice(count, ops.stack(values))
+        return OnDevice(count, mint.stack(values))
 
     def concatenate(self, vectors: list[Any]) -> Any:
         return mint.cat(vectors)

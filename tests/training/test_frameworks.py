@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import mindspore as ms
 import numpy as np
@@ -16,12 +17,18 @@ from checker.training.sites import call_site
 
 ms.runtime.launch_blocking()
 
+
+def on_mindspore_device(array, zeros):
+    with mock.patch("mindspore.mint.stack", ms.ops.stack):  # mint's has no CPU kernel
+        return named("mindspore")._on_device(ms.Tensor(array), zeros)
+
+
 # The accelerators' arithmetic runs here on the CPU.
 ROUTES = {
     "pytorch host": lambda array, zeros: named("pytorch").summarise(torch.from_numpy(array).T, zeros),
     "pytorch device": lambda array, zeros: named("pytorch")._on_device(torch.from_numpy(array).flatten(), zeros),
     "mindspore host": lambda array, zeros: named("mindspore").summarise(ms.Tensor(array), zeros),
-    "mindspore device": lambda array, zeros: named("mindspore")._on_device(ms.Tensor(array), zeros),
+    "mindspore device": on_mindspore_device,
 }
 ELEMENTS = st.integers(-4000, 4000).map(lambda n: n / 8) | st.sampled_from([0.0, math.inf, -math.inf, math.nan])
 

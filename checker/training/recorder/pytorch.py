@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, redirect_stdout
 from functools import lru_cache, partial
 from typing import Any
 from zlib import crc32
@@ -213,7 +213,8 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 def _file_head(dtype: torch.dtype, shape: torch.Size) -> bytes:
     """What precedes the elements in the unzipped format of `torch.save`, which itself takes several times as long."""
     tensor, file = torch.empty(shape, dtype=dtype, device="cpu"), io.BytesIO()
-    torch.save(tensor, file, _use_new_zipfile_serialization=False)
+    with redirect_stdout(None):  # torch_npu prints a warning that is meant for tensors on the NPU
+        torch.save(tensor, file, _use_new_zipfile_serialization=False)
     return bytes(file.getbuffer()[: -tensor.nbytes])
 
 
