@@ -9,7 +9,7 @@ PEER := $(if $(wildcard ../shared/tools/run_peer.py),.venv-peer/bin/msprobe)
 run: .venv/installed
 	$(BIN)/apicheck run examples/sample-dump
 
-test: .venv/installed-dev
+test: .venv/installed-dev .venv/torch-npu/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed-dev
@@ -35,6 +35,12 @@ $(BIN)/python:
 
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable '.[mindspore,ray,tensorboard,paddle,dev]'
+	touch $@
+
+# For the tests' Ascend rig. It lies apart, since `import torch` loads any torch_npu that it finds.
+.venv/torch-npu/installed: constraints.txt | $(BIN)/python
+	rm -rf $(@D)
+	$(INSTALL) --no-deps --target $(@D) torch-npu
 	touch $@
 
 .venv-peer/bin/msprobe:

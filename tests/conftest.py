@@ -1,3 +1,4 @@
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -26,6 +27,25 @@ def pool():
 
     with WorkerPool(workers=2) as workers:
         yield workers
+
+
+@pytest.fixture(scope="session")
+def built_rig(tmp_path_factory):
+    from tests.rig.build import what_is_missing
+    from tests.rig.running import Rig
+
+    if missing := what_is_missing():
+        (pytest.fail if os.environ.get("APICHECK_REQUIRE_RIG") else pytest.skip)(missing)
+    rig = Rig(tmp_path_factory.mktemp("rig"))
+    with rig.pool:
+        yield rig
+
+
+@pytest.fixture
+def rig(built_rig):
+    """Two stand-in NPUs, with no fault planted and an empty log."""
+    built_rig.reset()
+    return built_rig
 
 
 @pytest.fixture(scope="module")
