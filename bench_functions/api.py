@@ -1,7 +1,7 @@
 """The form of a catalogue row."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -9,6 +9,8 @@ import torch
 
 from bench_functions.guesses import Guess
 from bench_functions.trees import leaves_of, map_leaves
+
+Function = Callable[..., Any]
 
 
 class Kind(Enum):
@@ -153,5 +155,20 @@ class Api:
     def readings(self, arguments: Arguments, recorded: Sequence[Recorded]) -> Iterable[Reading]:
         return self.restore(arguments, recorded) if self.restore else [Reading(arguments)]
 
+    def derive(self, reference: Function | None = None, **facts: Any) -> "Api":
+        """This row with another reference or other facts. A reading's row follows in each that it shared with it."""
+        if reference:
+            facts["reference"] = reference
 
-Table = dict[str, Api]  # by dumped name: Mint.add, Tensor.__mul__, Primitive.Conv2D
+        def restore(arguments: Arguments, recorded: Sequence[Recorded]) -> Iterator[Reading]:
+            for reading in self.readings(arguments, recorded):
+                if row := reading.api:
+                    shared = {name: new for name, new in facts.items() if getattr(row, name) == getattr(self, name)}
+                    reading = replace(reading, api=replace(row, **shared))
+                yield reading
+
+        changes: dict[str, Any] = {"restore": restore, **facts} if self.restore else facts
+        return Api(**vars(self) | changes)  # twice as fast as `replace`, and every run derives a thousand rows
+
+
+Table = dict[str, Api]  # by dumped name, such as Mint.add; inside a package by bare name

@@ -28,7 +28,7 @@ def pointed_at(source: Tensor, index: Tensor, dim: int | None, distinct: bool = 
         ordered, order = lines.sort(dim=dim, stable=True)
         repeated = ordered.diff(dim=dim, prepend=ordered.narrow(dim, 0, min(1, lines.shape[dim])) - 1) == 0
         valid &= ~torch.zeros_like(valid).scatter(dim, order, repeated)
-    values = source.gather(dim, lines * valid)
+    values = source.gather(dim, lines.where(valid, 0))
     if not valid.all():
         if not source.is_floating_point():
             impossible: float = torch.iinfo(torch.int64).min

@@ -16,15 +16,18 @@ def table(framework: str) -> Table:
 
 @cache
 def _built_in(framework: str) -> Table:
-    from bench_functions import fusion, random_apis
+    """Each framework imports only its own rows."""
+    from bench_functions import fusion
 
     if framework == "mindspore":
         from bench_functions import mindspore_ops, mindspore_tensor, mint, primitives
+        from bench_functions.random_apis import mindspore_rows
 
         own = mint.TABLE | mindspore_ops.TABLE | mindspore_tensor.TABLE
-        return own | primitives.TABLE | fusion.MINDSPORE | random_apis.MINDSPORE
+        return own | primitives.TABLE | fusion.TABLES["mindspore"] | mindspore_rows.TABLE
     if framework in ("pytorch", "mindtorch"):
-        from bench_functions import pytorch
+        from bench_functions.pytorch import spellings
+        from bench_functions.random_apis import torch_rows
 
-        return pytorch.table() | fusion.PYTORCH | random_apis.PYTORCH
+        return spellings.TABLE | fusion.TABLES["pytorch"] | torch_rows.TABLE
     return {}

@@ -11,6 +11,8 @@ from bench_functions.arguments import DIM, INDEX, INPUT, OTHER, TARGET, Arg, is_
 
 Constraint = Callable[[Arguments, Generator], None]
 Size = Callable[[Arguments], int]
+_IGNORED_SHARE = 0.1  # of the class targets: about the padding of a batch of sentences
+_CONDITION_NUMBER = 4  # keeps singular values apart, and costs a result only two bits
 
 
 def all_of(*constraints: Constraint) -> Constraint:
@@ -67,7 +69,7 @@ def ascending(argument: Arg = INPUT, sorter: Arg | None = None) -> Constraint:
     if sorter is None:
         return sort
     order = rewrite(sorter, lambda _, arguments, __: argument(arguments).argsort())
-    return lambda arguments, generator: (sort if sorter(arguments) is None else order)(arguments, generator)
+    return when(lambda arguments: sorter(arguments) is None, sort, order)
 
 
 def normalised(argument: Arg, dim: int = -1, log: bool = False) -> Constraint:
@@ -135,7 +137,8 @@ def class_targets(
         ignored = ignore_index(arguments) if ignore_index else None
         if ignored is None or 0 <= ignored < classes or not (tensor == ignored).any():
             return labels
-        return labels.masked_fill((tensor == ignored) | (torch.rand(tensor.shape, generator=generator) < 0.1), ignored)
+        drawn = torch.rand(tensor.shape, generator=generator) < _IGNORED_SHARE
+        return labels.masked_fill((tensor == ignored) | drawn, ignored)
 
     return rewrite(target, change)
 
@@ -182,9 +185,10 @@ def _matrices(argument: Arg, change: Callable[[Tensor], Tensor], square: bool = 
 
 
 def _spectrum(matrix: Tensor) -> Tensor:
-    """Evenly spaced values from the size of the largest element down to a quarter of it."""
+    """Evenly spaced values from the size of the largest element downwards."""
     largest = matrix.abs().amax((-2, -1)).unsqueeze(-1)
-    return torch.where(largest > 0, largest, 1) * torch.linspace(1, 0.25, min(matrix.shape[-2:]), dtype=torch.float64)
+    shares = torch.linspace(1, 1 / _CONDITION_NUMBER, min(matrix.shape[-2:]), dtype=torch.float64)
+    return torch.where(largest > 0, largest, 1) * shares
 
 
 def well_conditioned(matrix: Arg = INPUT) -> Constraint:

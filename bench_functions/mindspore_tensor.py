@@ -1,6 +1,5 @@
 """The methods and operators of `mindspore.Tensor`. Many have two overloads: one after NumPy and one after torch."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,16 +7,14 @@ import torch
 from torch import Tensor
 
 from bench_functions import canonical
-from bench_functions.api import Api, Arguments, Table, Unsupported
-from bench_functions.arguments import DIM, INPUT, Arg
+from bench_functions.adapters import adapted
+from bench_functions.api import Api, Arguments, Function, Kind, Table, Unsupported
+from bench_functions.arguments import DIM, INPUT, Arg, beside, cast, packed, spread
 from bench_functions.constraints import ascending, indices_in_range, nonzero_divisor, size_along
-from bench_functions.mindspore_ops import ROWS, indexing, reductions, shapes
-from bench_functions.mindspore_ops.rows import Function, beside, cast, like, redefined, same, spread
-from bench_functions.mindspore_ops.spelling import respelled
-from bench_functions.mindspore_ops.variants import either, in_place, overloaded, with_cpu_quirk
-from bench_functions.mint.adapters import adapted
-from bench_functions.pytorch import OPERATORS
-from bench_functions.pytorch.rows import derive
+from bench_functions.mindspore_ops import OPS, indexing, reductions, shapes
+from bench_functions.mindspore_ops.spelling import with_own_keywords
+from bench_functions.pytorch import OPERATORS, TORCH, redefined, same
+from bench_functions.variants import either, in_place, overloaded
 
 _AS_IN_OPS = """abs absolute acos acosh addbmm addcdiv addcmul addmm addmv addr adjoint all amax amin aminmax angle any
     approximate_equal arccos arccosh arcsin arcsinh arctan arctan2 arctanh argsort argwhere asin asinh atan atan2 atanh
@@ -43,7 +40,7 @@ _IN_PLACE = """add addmm clamp div erfinv exp fill fill_diagonal floor floor_div
 
 def _reflected(row: Api) -> Api:
     constrain = nonzero_divisor(INPUT) if row.steps else None
-    return derive(row, reference=lambda input, other: row.reference(other, input), constrain=constrain, restore=None)
+    return row.derive(lambda input, other: row.reference(other, input), constrain=constrain, restore=None)
 
 
 def _listed_operand(arguments: Arguments) -> None:
@@ -58,7 +55,7 @@ def _takes_sizes(name: str, function: Function) -> Table:
         given = (*sizes, *named.values())
         return function(input, given[0] if len(given) == 1 else given)
 
-    return {name: like(name, reference)}
+    return {name: TORCH[name].derive(reference)}
 
 
 def _first_is_tensor(arguments: Arguments) -> bool:
@@ -82,9 +79,9 @@ def _has_torch_keywords(arguments: Arguments) -> bool:
 
 def _corrected(name: str, default: int) -> Api:
     def reference(input: Tensor, dim: Any = None, *, correction: int = default, keepdim: bool = False) -> Tensor:
-        return ROWS[name].reference(input, dim, correction, keepdim)
+        return OPS[name].reference(input, dim, correction, keepdim)
 
-    return like(name, reference)
+    return TORCH[name].derive(reference)
 
 
 def sum_(input: Tensor, dim: Any = None, *args: Any, initial: Any = None, **kwargs: Any) -> Tensor:
@@ -92,7 +89,7 @@ def sum_(input: Tensor, dim: Any = None, *args: Any, initial: Any = None, **kwar
     names = ("keepdim",) if args and isinstance(args[0], bool) else ("dtype", "keepdim", "initial")
     options = {"initial": initial} | dict(zip(names, args, strict=False)) | kwargs
     initial = options.pop("initial")
-    total = ROWS["sum"].reference(input, dim, **options)
+    total = OPS["sum"].reference(input, dim, **options)
     return total if initial is None else total + initial
 
 
@@ -120,7 +117,7 @@ def view(input: Tensor, shape: Any) -> Tensor:
 
 def resize(input: Tensor, *new_shape: Any) -> Tensor:
     """A copy, cut short or filled up with zeros."""
-    shape = torch.Size(spread(new_shape[0] if len(new_shape) == 1 else new_shape) or input.shape)
+    shape = torch.Size(spread(packed(new_shape)) or input.shape)
     return shapes.pad(input.flatten(), (0, shape.numel() - input.numel())).reshape(shape)
 
 
@@ -165,8 +162,8 @@ def _filled(value: Any, input: Tensor, size: Any, dtype: torch.dtype | None = No
 
 def _position(name: str) -> Api:
     return either(
-        ROWS[name],
-        like(name),
+        OPS[name],
+        TORCH[name],
         lambda call: DIM(call) is None and call.get(2, "keepdim"),
         "keepdim holds with no axis too, as in torch",
     )
@@ -174,34 +171,32 @@ def _position(name: str) -> Api:
 
 def _with_value(name: str) -> Api:
     """Values come first, despite the name."""
-    return like(
-        name,
-        lambda input, dim=0, keepdim=False: ROWS[name].reference(input, dim, keepdim),
+    return TORCH[name].derive(
+        lambda input, dim=0, keepdim=False: OPS[name].reference(input, dim, keepdim),
         canonical=canonical.ranked(Arg(1, "dim", default=0)),
     )
 
 
-_COPY = like("clone", lambda input: input.clone())
 _SCATTER = overloaded(
     lambda call: call.get(4, "reduce", default="none") != "none",
     indexing.scattered(reduce=Arg(4, "reduce")),
-    ROWS["scatter"],
+    OPS["scatter"],
 )
 
 _METHODS: Table = {
-    **{name: ROWS[name] for name in _AS_IN_OPS.split()},
-    **{f"scatter_{how}": ROWS[f"tensor_scatter_{how}"] for how in ("div", "max", "min", "mul", "sub")},
-    **{name: like(name, getattr(Tensor, name)) for name in _CASTS.split()},
+    **same(_AS_IN_OPS, OPS),
+    **{f"scatter_{how}": OPS[f"tensor_scatter_{how}"] for how in ("div", "max", "min", "mul", "sub")},
+    **{name: TORCH[name].derive(getattr(Tensor, name)) for name in _CASTS.split()},
     **same("allclose bitwise_not clone contiguous dim item"),
     **same("kthvalue nelement reshape_as triangular_solve unique"),
     **_takes_sizes("broadcast_to", shapes.broadcast_to),
     **_takes_sizes("expand", shapes.broadcast_to),
     **_takes_sizes("permute", shapes.transpose),
     **_takes_sizes("repeat", lambda input, repeats: input.repeat(spread(repeats))),
-    **_takes_sizes("reshape", ROWS["reshape"].reference),
+    **_takes_sizes("reshape", OPS["reshape"].reference),
     **_takes_sizes("squeeze", shapes.squeeze),
     **_takes_sizes("sum_to_size", lambda input, size: input.sum_to_size(spread(size))),
-    **_takes_sizes("tile", ROWS["tile"].reference),
+    **_takes_sizes("tile", OPS["tile"].reference),
     **_takes_sizes("view", view),
     **redefined(
         cumsum=cumsum,
@@ -230,71 +225,80 @@ _METHODS: Table = {
     "argmax_with_value": _with_value("max"),
     "argmin": _position("argmin"),
     "argmin_with_value": _with_value("min"),
-    "astype": like("to", to),
-    "choose": like("gather", choose, constrain=None),
-    **dict.fromkeys(("asnumpy", "copy", "numpy", "value"), _COPY),
-    "copy_": like("copy_", lambda input, src, non_blocking=False: beside(input, src).expand_as(input).clone()),
+    "astype": TORCH["to"].derive(to),
+    "choose": Api(choose, Kind.EXACT, gradient=Kind.SUMMING),
+    **dict.fromkeys(("asnumpy", "copy", "numpy", "value"), TORCH["clone"]),
+    "copy_": TORCH["copy_"].derive(lambda input, src, non_blocking=False: beside(input, src).expand_as(input).clone()),
     "diag": either(
-        like("diag", lambda input, diagonal=0: input.diag(diagonal) if diagonal else shapes.diag(input)),
-        like("diag"),
+        TORCH["diag"].derive(lambda input, diagonal=0: input.diag(diagonal) if diagonal else shapes.diag(input)),
+        TORCH["diag"],
         lambda call: INPUT(call).ndim == 2,
         "the diagonal of a matrix is taken, as documented",
     ),
-    "fill_diagonal": like(
-        "clone", lambda input, fill_value, wrap=False: input.clone().fill_diagonal_(fill_value, wrap)
+    "fill_diagonal": Api(
+        lambda input, fill_value, wrap=False: input.clone().fill_diagonal_(fill_value, wrap), Kind.EXACT
     ),
-    "from_numpy": like(
-        "clone", lambda array: array.clone(), path=lambda array: type(array).from_numpy(array.asnumpy())
+    "from_numpy": Api(
+        lambda array: array.clone(), Kind.EXACT, path=lambda array: type(array).from_numpy(array.asnumpy())
     ),
-    "gather": overloaded(_first_is_tensor, ROWS["gather"], ROWS["gather_elements"]),
-    "index_add": overloaded(_first_is_tensor, ROWS["index_add"], like("index_add", mutates=True)),
-    "index_copy_": like(
-        "index_copy", lambda input, dim, index, tensor: input.index_copy(dim, index.long(), tensor), mutates=True
+    "gather": overloaded(_first_is_tensor, OPS["gather"], OPS["gather_elements"]),
+    "index_add": overloaded(_first_is_tensor, OPS["index_add"], TORCH["index_add"].derive(mutates=True)),
+    "index_copy_": TORCH["index_copy"].derive(
+        lambda input, dim, index, tensor: input.index_copy(dim, index.long(), tensor), mutates=True
     ),
-    "max": replace(ROWS["max"], reference=partial(_extreme, True)),
+    "max": OPS["max"].derive(partial(_extreme, True)),
     "median": either(
-        ROWS["median"],
-        like("median"),
+        OPS["median"],
+        TORCH["median"],
         lambda call: len(call.args) + len(call.kwargs) == 1,
         "the median is of all elements, as documented",
     ),
-    "min": replace(ROWS["min"], reference=partial(_extreme, False)),
-    "ndimension": like("dim"),
-    "ptp": like(
-        "sum", lambda *args, **kwargs: ROWS["amax"].reference(*args, **kwargs) - ROWS["amin"].reference(*args, **kwargs)
+    "min": OPS["min"].derive(partial(_extreme, False)),
+    "ndimension": TORCH["dim"],
+    "ptp": Api(
+        lambda *args, **kwargs: OPS["amax"].reference(*args, **kwargs) - OPS["amin"].reference(*args, **kwargs),
+        Kind.SUMMING,
+        composite=True,
     ),
-    "resize": like("clone", resize),
+    "resize": Api(resize, Kind.EXACT),
     "scatter": _SCATTER,
     "scatter_add": overloaded(
-        _first_is_tensor, ROWS["tensor_scatter_add"], like("scatter_add", partial(indexing.scatter, reduce="add"))
+        _first_is_tensor,
+        OPS["tensor_scatter_add"],
+        TORCH["scatter_add"].derive(partial(indexing.scatter, reduce="add")),
     ),
-    "searchsorted": like("searchsorted", searchsorted, constrain=ascending(INPUT, Arg(3, "sorter"))),
+    "searchsorted": TORCH["searchsorted"].derive(searchsorted, constrain=ascending(INPUT, Arg(3, "sorter"))),
     "select": overloaded(
-        _first_is_tensor, like("clone", lambda input, condition, other: input.where(condition, other)), like("select")
+        _first_is_tensor,
+        Api(lambda input, condition, other: input.where(condition, other), Kind.EXACT),
+        TORCH["select"],
     ),
     "std": overloaded(
         _has_torch_keywords,
-        with_cpu_quirk(
+        either(
             _corrected("std", 1),
             _corrected("std", 0),
             lambda call: "correction" not in call.kwargs,
             "correction is 0, as in MindSpore's CPU kernel; the documented default is 1",
+            cpu_only=True,
         ),
-        ROWS["std"],
+        OPS["std"],
     ),
-    "take": like("take", take, constrain=indices_in_range(Arg(1, "indices"), size_along(Arg(2, "dim")), negative=True)),
-    "tolist": like("item", Tensor.tolist),
-    "var": overloaded(_has_torch_keywords, _corrected("var", 1), ROWS["var"]),
-    "where": like("clone", lambda input, condition, other: indexing.where(condition, input, other)),
-    "zero_": like("zero_", torch.zeros_like),
-    "__getitem__": like("__getitem__", indexing.get_item),
-    "__setitem__": like("__setitem__", indexing.set_item),
-    "__bool__": like("item", bool),
-    "__float__": like("item", lambda input: float(input.detach())),
-    "__index__": like("item", int),
-    "__int__": like("item", lambda input: int(input.detach())),
-    "__len__": like("item", len),
-    "__round__": ROWS["round"],
+    "take": TORCH["take"].derive(
+        take, constrain=indices_in_range(Arg(1, "indices"), size_along(Arg(2, "dim")), negative=True)
+    ),
+    "tolist": Api(Tensor.tolist, Kind.EXACT),
+    "var": overloaded(_has_torch_keywords, _corrected("var", 1), OPS["var"]),
+    "where": Api(lambda input, condition, other: indexing.where(condition, input, other), Kind.EXACT),
+    "zero_": TORCH["zero_"].derive(torch.zeros_like),
+    "__getitem__": TORCH["__getitem__"].derive(indexing.get_item),
+    "__setitem__": TORCH["__setitem__"].derive(indexing.set_item),
+    "__bool__": Api(bool, Kind.EXACT),
+    "__float__": Api(lambda input: float(input.detach()), Kind.EXACT),
+    "__index__": Api(int, Kind.EXACT),
+    "__int__": Api(lambda input: int(input.detach()), Kind.EXACT),
+    "__len__": Api(len, Kind.EXACT),
+    "__round__": OPS["round"],
 }
 _METHODS |= {f"{name}_": in_place(_METHODS[name]) for name in _IN_PLACE.split()}
 del _METHODS["put"]  # only its in-place form exists
@@ -310,8 +314,8 @@ for _operator, _answer in (("eq", False), ("ne", True)):  # compared with anythi
     _METHODS[f"__{_operator}__"] = overloaded(
         lambda call: isinstance(call.get(1, "other"), (Tensor, int, float)),
         _METHODS[_operator],
-        like("item", lambda input, other, answer=_answer: answer),
+        Api(lambda input, other, answer=_answer: answer, Kind.EXACT),
     )
 _METHODS["__invert__"] = _METHODS["logical_not"]
 
-TABLE: Table = {f"Tensor.{name}": respelled(name, row) for name, row in _METHODS.items()}
+TABLE: Table = {f"Tensor.{name}": with_own_keywords(name, row) for name, row in _METHODS.items()}

@@ -25,8 +25,8 @@ class Trait(Flag):
     RECEIVES = auto()  # as a collective, it only writes to its first argument
 
 
-# A row has the names of one operator, or globs for a family, as `operation` spells them.
-ROWS = {
+# An entry has the names of one operator, or globs for a family, as `operation` spells them.
+TRAITS = {
     "abs": Trait.NEGATES | Trait.STEPS_BACKWARD,
     "absolute foreachabs": Trait.STEPS_BACKWARD,
     "*adam*": Trait.DIVIDES,
@@ -59,7 +59,7 @@ ROWS = {
     "scatter": Trait.RECEIVES,
 }
 # Dumps hold these too, but they have no reference and so are not in the catalogue.
-_UNCATALOGUED_ROWS = {
+_UNCATALOGUED_TRAITS = {
     "emptywithformat": Trait.UNINITIALISED,
     "inplacecopy": Trait.OVERWRITES,
     "recv irecv": Trait.RECEIVES,
@@ -94,7 +94,7 @@ def operation(api: str) -> str:
 
 @lru_cache(maxsize=16384)
 def has_trait(api: str, trait: Trait) -> bool:
-    rows = (names for names, traits in (ROWS | _UNCATALOGUED_ROWS).items() if trait in traits)
+    rows = (names for names, traits in (TRAITS | _UNCATALOGUED_TRAITS).items() if trait in traits)
     return any(fnmatchcase(operation(api), glob) for names in rows for glob in names.split())
 
 

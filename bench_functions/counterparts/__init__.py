@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,12 +10,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from bench_functions.api import Arguments
-from bench_functions.arguments import INPUT
+from bench_functions.arguments import INPUT, packed
 from bench_functions.catalogue import lookup
 from bench_functions.counterparts import ops
 from bench_functions.counterparts.fused import FUSED, Counterpart, call_of
-from bench_functions.mint import LOSS_PARAMETERS
-from bench_functions.pytorch import NN_FACTS, OPERATORS, namesakes
+from bench_functions.mint import LOSS_SIGNATURES
+from bench_functions.pytorch import OPERATORS, namesakes, nn
+from bench_functions.signatures import Signature
 
 _ALIASES = {
     "absolute": "abs",
@@ -54,22 +56,16 @@ def to_mindspore(name: str, arguments: Arguments) -> Counterpart:
     return found if found and lookup("mindspore", found[0]) else None
 
 
-def _packed(sizes: tuple[Any, ...], named: dict[str, Any]) -> tuple[int, ...]:
-    """`view(2, 3)`, `view((2, 3))` and `view(size=(2, 3))` alike."""
-    sizes = (*sizes, *named.values())
-    return tuple(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)) else sizes
-
-
 def _with_sizes(name: str) -> Callable[..., Counterpart]:
-    return lambda input, *sizes, **named: call_of(name, input, _packed(sizes, named))
+    return lambda input, *sizes, **named: call_of(name, input, packed(sizes, named))
 
 
 def _filled(name: str) -> Callable[..., Counterpart]:
-    return lambda *sizes, dtype=None, **named: call_of(name, _packed(sizes, named), dtype=dtype)
+    return lambda *sizes, dtype=None, **named: call_of(name, packed(sizes, named), dtype=dtype)
 
 
 def _filled_like(name: str) -> Callable[..., Counterpart]:
-    return lambda input, *sizes, dtype=None, **named: call_of(name, _packed(sizes, named), dtype=dtype or input.dtype)
+    return lambda input, *sizes, dtype=None, **named: call_of(name, packed(sizes, named), dtype=dtype or input.dtype)
 
 
 def _deviation(name: str) -> Callable[..., Counterpart]:
@@ -85,18 +81,18 @@ def _deviation(name: str) -> Callable[..., Counterpart]:
 
 
 def _view(input: Tensor, *sizes: Any, **named: Any) -> Counterpart:
-    shape = _packed(sizes, named)
+    shape = packed(sizes, named)
     return call_of("Tensor.view" if shape and isinstance(shape[0], torch.dtype) else "Mint.reshape", input, shape)
 
 
 def _expand(input: Tensor, *sizes: Any, **named: Any) -> Counterpart:
-    shape = _packed(sizes, named)
+    shape = packed(sizes, named)
     kept = (1,) * (len(shape) - input.ndim) + tuple(input.shape)
     return call_of("Mint.broadcast_to", input, tuple(old if new == -1 else new for new, old in zip(shape, kept)))  # noqa: B905
 
 
 def _squeeze(input: Tensor, *dims: Any, **named: Any) -> Counterpart:
-    axes = _packed(dims, named) if dims or named else tuple(range(input.ndim))
+    axes = packed(dims, named) if dims or named else tuple(range(input.ndim))
     return call_of("Mint.squeeze", input, axes) if axes else call_of("Mint.reshape", input, tuple(input.shape))
 
 
@@ -118,7 +114,8 @@ def _sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool =
 
 def _softmax(name: str) -> Callable[..., Counterpart]:
     def translate(input: Tensor, dim: int | None = None, dtype: Any = None, _stacklevel: int = 0) -> Counterpart:
-        return call_of(name, input, int(input.ndim not in (0, 1, 3)) if dim is None else dim, dtype=dtype)
+        implicit = 0 if input.ndim in (0, 1, 3) else 1  # torch's rule for a missing axis
+        return call_of(name, input, implicit if dim is None else dim, dtype=dtype)
 
     return translate
 
@@ -133,12 +130,10 @@ _FUNCTIONS: dict[str, Callable[..., Counterpart]] = {
     **dict.fromkeys(("broadcast_to", "expand"), _expand),
     "clamp_max": lambda input, max: call_of("Mint.clamp", input, None, max),
     "clamp_min": lambda input, min: call_of("Mint.clamp", input, min, None),
-    **{
-        name: lambda *tensors, name=name: call_of(f"Functional.{name}", *tensors)
-        for name in ("block_diag", "cartesian_prod")
-    },
+    "block_diag": partial(call_of, "Functional.block_diag"),
+    "cartesian_prod": partial(call_of, "Functional.cartesian_prod"),
     "dot": lambda input, tensor: call_of("Mint.dot", input, tensor),
-    "einsum": lambda equation, *operands: call_of("Mint.einsum", equation, *_packed(operands, {})),
+    "einsum": lambda equation, *operands: call_of("Mint.einsum", equation, *packed(operands)),
     "embedding": lambda weight, indices, padding_idx=-1, *_: call_of(
         "MintFunctional.embedding", indices, weight, None if padding_idx < 0 else padding_idx
     ),
@@ -165,18 +160,15 @@ _FUNCTIONS: dict[str, Callable[..., Counterpart]] = {
     "unflatten": _unflatten,
     "view": _view,
 }
-# Functions of `torch` that have the signature of their namesake in `functional`, but for trailing arguments.
+# Functions of `torch` that share so many leading parameters with their namesake in `functional`.
 _LAYERS = {
-    "dropout": 3,
-    "gelu": 1,
-    "hardshrink": 2,
-    "pixel_shuffle": 2,
-    "prelu": 2,
-    "relu": 1,
-    "selu": 1,
-    "threshold": 3,
+    **dict.fromkeys(("gelu", "relu", "selu"), 1),
+    **dict.fromkeys(("hardshrink", "pixel_shuffle", "prelu"), 2),
+    **dict.fromkeys(("dropout", "threshold"), 3),
+    **dict.fromkeys(("group_norm", "layer_norm"), 5),
+    **dict.fromkeys(("conv1d", "conv2d", "conv3d"), 7),
+    "conv_transpose2d": 8,
 }
-_LAYERS |= {"conv1d": 7, "conv2d": 7, "conv3d": 7, "conv_transpose2d": 8, "group_norm": 5, "layer_norm": 5}
 
 
 def _function(name: str, call: Arguments) -> Counterpart:
@@ -192,11 +184,11 @@ def _function(name: str, call: Arguments) -> Counterpart:
         return _FUNCTIONS[name](*call.args, **call.kwargs)
     if name in _LAYERS:
         return f"MintFunctional.{name}", Arguments(call.args[: _LAYERS[name]], call.kwargs)
-    if name in ops.PARAMETERS:
+    if name in ops.SIGNATURES:
         return ops.in_ops(name, call)
     if lookup("mindspore", f"Mint.linalg.{name}"):
         return f"Mint.linalg.{name}", call
-    namesake = name in NN_FACTS and name not in ("sigmoid", "tanh")  # such as `batch_norm`, with another signature
+    namesake = name in nn.TABLE and name not in ("sigmoid", "tanh")  # such as `batch_norm`, with another signature
     return None if namesake else (f"Mint.{name}", call)
 
 
@@ -236,7 +228,7 @@ def _layer(name: str, call: Arguments) -> Counterpart:
         return None
     name = name.rstrip("_")
     if "max_pool" in name or not inspect.isfunction(function):
-        return _function(name, call) if name in ops.PARAMETERS else (f"MintFunctional.{name}", call)
+        return _function(name, call) if name in ops.SIGNATURES else (f"MintFunctional.{name}", call)
     bound = inspect.signature(function).bind(*call.args, **call.kwargs)
     defaults = {key: parameter.default for key, parameter in bound.signature.parameters.items()}
     required = [value for key, value in bound.arguments.items() if defaults[key] is inspect.Parameter.empty]
@@ -245,8 +237,8 @@ def _layer(name: str, call: Arguments) -> Counterpart:
         for key, value in list(bound.arguments.items())[len(required) :]
         if key not in ("inplace", "sparse") and (torch.is_tensor(value) or value != defaults[key])
     }
-    if name in ("log_softmax", "softmax") or name in ops.PARAMETERS:
+    if name in ("log_softmax", "softmax") or name in ops.SIGNATURES:
         return _function(name, Arguments(required, given))
-    if name in LOSS_PARAMETERS and not given.keys() <= set(LOSS_PARAMETERS[name].split()):
+    if name in LOSS_SIGNATURES and not given.keys() <= set(Signature(LOSS_SIGNATURES[name]).positional):
         return None
     return None if "antialias" in given else (f"MintFunctional.{name}", Arguments(required, given))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bench_functions.adapters import spelled
 from bench_functions.api import Arguments
 
 Counterpart = tuple[str, Arguments] | None
@@ -37,12 +38,9 @@ def _attention(
     return call_of("Functional.flash_attention_score", query, key, value, query.shape[1], **named)
 
 
-def _fusion_attention(*args: Any, **kwargs: Any) -> Counterpart:
-    later = "pse padding_mask atten_mask scale keep_prob pre_tokens next_tokens inner_precise prefix actual_seq_qlen"
-    names = f"{later} actual_seq_kvlen sparse_mode gen_mask_parallel sync".split()
-    named = dict(zip(names, args[5:], strict=False))
-    named |= {name.replace("tockens", "tokens"): value for name, value in kwargs.items()}
-    return call_of("Functional.speed_fusion_attention", *args[:5], **named) if len(args) <= 5 + len(names) else None
+_FUSION_ATTENTION = """query, key, value, head_num, input_layout, /, pse, padding_mask, atten_mask, scale, keep_prob,
+    pre_tockens as pre_tokens, next_tockens as next_tokens, inner_precise, prefix, actual_seq_qlen, actual_seq_kvlen,
+    sparse_mode, gen_mask_parallel, sync"""
 
 
 def _rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: Any = None) -> Counterpart:
@@ -52,28 +50,18 @@ def _rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None
 
 
 def _rotary(input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half") -> Counterpart:
-    return call_of("Functional.rotary_position_embedding", input, r1, r2, int(rotary_mode == "interleave"))
+    return call_of("Functional.rotary_position_embedding", input, r1, r2, 1 if rotary_mode == "interleave" else 0)
 
 
 def _alike(name: str) -> Callable[..., Counterpart]:
     return lambda *args, **kwargs: call_of(f"Functional.{name}", *args, **kwargs)
 
 
+_IN_BOTH = "add_layer_norm add_rms_norm fast_gelu moe_token_permute moe_token_unpermute rms_norm swiglu"
 FUSED: dict[str, Callable[..., Counterpart]] = {
-    **{
-        f"npu_{name}": _alike(name)
-        for name in (
-            "add_layer_norm",
-            "add_rms_norm",
-            "fast_gelu",
-            "moe_token_permute",
-            "moe_token_unpermute",
-            "rms_norm",
-            "swiglu",
-        )
-    },
+    **{f"npu_{name}": _alike(name) for name in _IN_BOTH.split()},
     "fast_gelu": _alike("fast_gelu"),
-    "npu_fusion_attention": _fusion_attention,
+    "npu_fusion_attention": spelled(_alike("speed_fusion_attention"), _FUSION_ATTENTION),
     "npu_rotary_mul": _rotary,
     "rms_norm": _rms_norm,
     "scaled_dot_product_attention": _attention,

@@ -1,7 +1,10 @@
-"""Fusion operators of MindSpore, torch_npu and MindSpeed."""
+"""Fusion operators of MindSpore, torch_npu and MindSpeed. Each module has its tables by framework."""
 
 from bench_functions.api import Table
 from bench_functions.fusion import attention_rows, elementwise, experts, norms, optimizers
 
-MINDSPORE: Table = attention_rows.MINDSPORE | elementwise.MINDSPORE | experts.MINDSPORE | norms.MINDSPORE
-PYTORCH: Table = attention_rows.PYTORCH | elementwise.PYTORCH | experts.PYTORCH | norms.PYTORCH | optimizers.PYTORCH
+_MODULES = (attention_rows, elementwise, experts, norms, optimizers)
+TABLES: dict[str, Table] = {
+    framework: {name: row for module in _MODULES for name, row in module.TABLES.get(framework, {}).items()}
+    for framework in ("mindspore", "pytorch")
+}

@@ -15,6 +15,9 @@ from bench_functions.fusion.blocked import Attention, Segment, attend, part, shi
 from bench_functions.fusion.layouts import from_heads, is_packed
 
 HIDING_BIAS = -1e4  # a bias this low stands for a mask
+STATISTIC_COPIES = 8  # Ascend writes each row's value to a whole block of 32 bytes
+_PREFIX_MASK_ROWS = 3072  # the compressed prefix mask: half a rectangle below the triangle
+_FLATTEST_SLOPE, _DISTINCT_SLOPES = 2**-14, 8  # of a synthetic ALiBi; the former is float16's least normal number
 _wants_logsumexp = Arg(None, "softmax_lse_flag", "return_softmax_lse")
 
 
@@ -42,7 +45,7 @@ def repair_masks(call: Attention) -> None:
     if (token := call.mask_token) is not None:
         width = token.shape[-1]
         token.fill_(1).triu_(1)
-        if token.shape[-2] == 3072:  # the compressed prefix mask: half a rectangle below the triangle
+        if token.shape[-2] == _PREFIX_MASK_ROWS:
             token[..., width:, width // 2 :] = 1
     for segment in call.segments:
         mask, height, width = segment.mask, len(segment.queries), len(segment.keys)
@@ -67,40 +70,40 @@ def _clear(x: Tensor, *index: Tensor) -> None:
 def _make_alibi(bias: Tensor) -> None:
     """Fills a compressed bias with ALiBi of about the same range; slopes are powers of two."""
     heads, height, width = bias.shape[1:]
-    steepest = (bias.abs().max().float() / width).clamp(2**-14, 1).log2().floor()
-    slopes = 2 ** (steepest - torch.arange(heads) % 8)
+    steepest = (bias.abs().max().float() / width).clamp(_FLATTEST_SLOPE, 1).log2().floor()
+    slopes = 2 ** (steepest - torch.arange(heads) % _DISTINCT_SLOPES)
     distance = torch.arange(width) - torch.arange(width - height, width)[:, None]
     for head, slope in enumerate(slopes):
         bias[:, head] = -slope * distance.abs()
 
 
 def statistics_layout(call: Attention, x: Tensor, token_first: bool = False) -> Tensor:
-    """A value per row as Ascend returns it: eight copies, and in packed layouts head by head within each sequence."""
-    x = x.expand(-1, -1, -1, 8)
+    """A value per row as Ascend returns it: in copies, and in packed layouts head by head within each sequence."""
+    x = x.expand(-1, -1, -1, STATISTIC_COPIES)
     if not is_packed(call.layout):
         return x
     if token_first:
         return from_heads(x, "TND")
     ends = [segment.queries.stop for segment in call.segments]
-    return torch.cat([piece.reshape(-1, 8) for piece in x[0].tensor_split(ends, 1)]).view(-1, x.shape[1], 8)
+    return torch.cat([piece.flatten(0, 1) for piece in x[0].tensor_split(ends, 1)]).unflatten(0, (-1, x.shape[1]))
 
 
 @dataclass(frozen=True)
-class Operator:
-    """An attention API. `outputs` has a letter for each: O, M and L, S for their logsumexp, e empty, i an integer."""
+class AttentionApi:
+    """An attention API. `describe` takes its arguments."""
 
     describe: Callable[..., Attention]
-    outputs: str = "O"
+    outputs: tuple[str, ...] = ("output",)  # or "max", "sum", "logsumexp", "empty" and "integer"
     open_bias: bool = False  # the sources disagree on whether its bias is scaled
     changes: tuple[tuple[str, Any], ...] = ()  # to the call, for another reading of the sources
 
     def call(self, arguments: Arguments) -> Attention:
         return replace(self.describe(*arguments.args, **arguments.kwargs), **dict(self.changes))
 
-    def arrange(self, call: Attention, arguments: Arguments, letter: str, x: Tensor) -> Tensor:
-        if letter == "O":
+    def arrange(self, call: Attention, arguments: Arguments, name: str, x: Tensor) -> Tensor:
+        if name == "output":
             return from_heads(x, call.layout) if call.output_shape is None else x.reshape(call.output_shape)
-        if letter == "S":
+        if name == "logsumexp":
             return from_heads(x, "TND") if is_packed(call.layout) else x
         return statistics_layout(call, x, arguments.get(19, "softmax_layout") == "TND")
 
@@ -108,33 +111,35 @@ class Operator:
         arguments = Arguments(list(args), kwargs)
         call = self.call(arguments)
         output, peaks, totals = attend(call)
-        values = {"O": output, "M": peaks, "L": totals, "S": peaks + totals.log()}
-        fixed = {"e": output.new_empty(0), "i": 0}
+        values = {"output": output, "max": peaks, "sum": totals, "logsumexp": peaks + totals.log()}
+        fixed = {"empty": output.new_empty(0), "integer": 0}
         if not _wants_logsumexp(arguments):
-            fixed["S"] = peaks.new_empty(0)
-        results = [fixed[c] if c in fixed else self.arrange(call, arguments, c, values[c]) for c in self.outputs]
+            fixed["logsumexp"] = peaks.new_empty(0)
+        results = [
+            fixed[name] if name in fixed else self.arrange(call, arguments, name, values[name]) for name in self.outputs
+        ]
         return results[0] if len(results) == 1 else tuple(results)
 
     def canonical(self, arguments: Arguments, outputs: list[Any]) -> list[Any]:
-        """Rows without a defined value become 0. Only M + log L is unique, so it takes M's place."""
+        """Rows without a defined value become 0. Only max + log(sum) is unique, so it takes the max's place."""
         call = self.call(arguments)
         undefined = undefined_rows(call)
         named = dict(zip(self.outputs, outputs, strict=False))
-        judged = {"O": named.get("O")}
-        # A compressed bias is defined up to a constant per row, which moves M.
+        judged = {"output": named.get("output")}
+        # A compressed bias is defined up to a constant per row, which moves the max.
         if call.alibi_rows is None:
-            if named.get("M") is not None and named.get("L") is not None:
-                judged["M"] = both = named["M"] + named["L"].log()
+            if named.get("max") is not None and named.get("sum") is not None:
+                judged["max"] = both = named["max"] + named["sum"].log()
                 if is_packed(call.layout):  # "head first" is all that the vendors say of the order
-                    judged["M"] = None if undefined.any() else both.flatten().sort().values.view_as(both)
+                    judged["max"] = None if undefined.any() else both.flatten().sort().values.view_as(both)
             if _wants_logsumexp(arguments):
-                judged["S"] = named.get("S")
-        for letter, x in judged.items():
+                judged["logsumexp"] = named.get("logsumexp")
+        for name, x in judged.items():
             if x is not None and undefined.any():
-                rows = undefined.expand(-1, -1, -1, call.value.shape[-1]) if letter == "O" else undefined
-                rows = self.arrange(call, arguments, letter, rows).to(x.device)
-                judged[letter] = x.masked_fill(rows.reshape(x.shape), 0) if rows.numel() == x.numel() else x
-        return [judged.get(letter) for letter in self.outputs[: len(outputs)]] + outputs[len(self.outputs) :]
+                rows = undefined.expand(-1, -1, -1, call.value.shape[-1]) if name == "output" else undefined
+                rows = self.arrange(call, arguments, name, rows).to(x.device)
+                judged[name] = x.masked_fill(rows.reshape(x.shape), 0) if rows.numel() == x.numel() else x
+        return [judged.get(name) for name in self.outputs[: len(outputs)]] + outputs[len(self.outputs) :]
 
     def constrain(self, arguments: Arguments, generator: torch.Generator) -> None:
         call = self.call(arguments)
@@ -144,7 +149,7 @@ class Operator:
 
     def restore(self, arguments: Arguments, recorded: Sequence[Recorded]) -> list[Reading]:
         call = self.call(arguments)
-        others: dict[str, Operator] = {}
+        others: dict[str, AttentionApi] = {}
         if self.open_bias and call.scale != 1 and (call.bias is not None or call.alibi_rows is not None):
             note = f"the bias is added {'after' if call.scales_bias else 'before'} scaling"
             others[note] = replace(self, changes=(("scales_bias", not call.scales_bias),))
@@ -157,8 +162,5 @@ class Operator:
         return [Reading(arguments), *(Reading(arguments, note, api=other.row()) for note, other in others.items())]
 
     def row(self) -> Api:
-        dropout = AttentionDropout(self.call, self.outputs.index("O"), undefined_rows).tests()
-        return Api(self.reference, Kind.SUMMING, constrain=self.constrain, canonical=self.canonical, randomness=dropout)
-
-    def api(self) -> Api:
-        return replace(self.row(), restore=self.restore)
+        dropout = AttentionDropout(self.call, self.outputs.index("output"), undefined_rows).tests()
+        return Api(self.reference, Kind.SUMMING, None, self.constrain, self.restore, self.canonical, dropout)

@@ -12,8 +12,9 @@ from bench_functions.fusion.blocked import UNLIMITED, Attention, Segment, part, 
 from bench_functions.fusion.layouts import is_packed, split_heads, to_heads
 
 Lengths = Sequence[int] | Tensor
-COMPRESSED_MODES = (2, 3, 4, 6, 7, 8)
-ALIBI_ROWS = 1024
+_DEFAULT, _WHOLE_MASK, _CAUSAL_AT_START, _CAUSAL_AT_END, _BAND, _PREFIX, _COMPRESSED_PREFIX = range(7)  # sparse modes
+COMPRESSED_MODES = (2, 3, 4, 6, 7, 8)  # whose mask tensor is a fixed triangle, whatever the lengths
+ALIBI_ROWS = 1024  # Ascend takes so many last rows for the whole bias
 
 
 def integers(values: Lengths | None) -> list[int]:
@@ -50,14 +51,18 @@ def apply_mask(
     pre, after = min(pre, UNLIMITED), min(after, UNLIMITED)
     filled = [segment for segment in call.segments if segment.queries] or call.segments
     for index, segment in enumerate(call.segments):
-        # In modes 7 and 8 one sequence was cut between devices, and its piece is a band.
-        rule = {7: 4 if segment is filled[-1] else 3, 8: 4 if segment is filled[0] else 2}.get(mode, mode)
-        corner = len(segment.keys) - len(segment.queries) if rule >= 3 else 0
-        if rule in (0, 4):
+        rule = mode
+        # In modes 7 and 8 one sequence was cut between devices. Its piece is a band, and the others are causal.
+        if mode == 7:
+            rule = _BAND if segment is filled[-1] else _CAUSAL_AT_END
+        elif mode == 8:
+            rule = _BAND if segment is filled[0] else _CAUSAL_AT_START
+        corner = len(segment.keys) - len(segment.queries) if rule >= _CAUSAL_AT_END else 0
+        if rule in (_DEFAULT, _BAND):
             segment.low, segment.high = corner - pre, corner + after
-        elif rule != 1:
+        elif rule != _WHOLE_MASK:
             segment.high = corner
-        if rule in (5, 6) and prefix is not None:
+        if rule in (_PREFIX, _COMPRESSED_PREFIX) and prefix is not None:
             segment.prefix = integers(prefix)[index]
         if mode not in COMPRESSED_MODES:
             rows, columns = slice(0, len(segment.queries)), slice(0, len(segment.keys))
@@ -157,7 +162,7 @@ def torch_call(
     tensors = [four_axes(x) for x in (query, key, value)]
     batch = torch.broadcast_tensors(*(torch.empty(*x.shape[:-3], 0) for x in tensors))[0].shape[:-1]
     counts = [x.shape[-3] for x in tensors]
-    heads = counts[0] if enable_gqa else max(counts) * all(counts)
+    heads = counts[0] if enable_gqa else 0 if 0 in counts else max(counts)
 
     def batched(x: Tensor) -> Tensor:
         return x.expand(*batch, *x.shape[-3:]).flatten(0, -4)

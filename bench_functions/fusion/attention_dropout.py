@@ -17,6 +17,9 @@ from bench_functions.fusion.layouts import to_heads
 from bench_functions.random_apis.significance import EVIDENCE, gradient_of, resolution, sum_limit
 
 RATE_STEP = 1 / 256  # flash kernels compare one random byte with the rate
+_NOISE_OVER_ROUNDING = 100  # in variance, for a row's noise to tell the rate
+_SPREAD_SLACK = 0.02  # for the rounding that is left in such rows
+_MASK_SLACK = 1e-3  # for the order of long sums; another mask leaves a gap of about 1
 
 
 def _raised(call: Attention) -> Attention:
@@ -43,13 +46,13 @@ def _off_scale(name: str, tested: Tensor, mean: Tensor, squared_ranges: float, s
 
 def _off_rate(noise: Tensor, variance: Tensor, rounding: Tensor, keep: float) -> str | None:
     """Each row's squared deviation, over its expectation, has mean 1 and a second moment below `moment`."""
-    usable = variance > 100 * rounding
+    usable = variance > _NOISE_OVER_ROUNDING * rounding
     rows = int(usable.sum())
     if not rows:
         return None
     moment = max(3.0, 1 / (keep * (1 - keep)) - 3)
     ratios, cap = (noise / variance)[usable], 4 * moment
-    spread = math.sqrt(2 * moment * EVIDENCE / rows) + 0.02 + RATE_STEP / (keep * (1 - keep))
+    spread = math.sqrt(2 * moment * EVIDENCE / rows) + _SPREAD_SLACK + RATE_STEP / (keep * (1 - keep))
     if ratios.mean() >= 1 - spread and ratios.clamp(max=cap).mean() <= 1 + spread + cap * EVIDENCE / rows:
         return None
     return f"the output varies {float(ratios.mean()):.3g} times as much as a dropout rate of {1 - keep:.3g} explains"
@@ -97,7 +100,7 @@ class AttentionDropout:
             return None
         grad = _like(incoming, output, call.layout)
         # The gradients of a row that sees no key are not defined; they stay within its own head.
-        heads = ~((grad != 0) & undefined).any(2, keepdim=True).any(3, keepdim=True).any(1, keepdim=True)
+        heads = ~((grad != 0) & undefined).any((1, 2, 3), keepdim=True)
         means = [x * heads for x in backward(call, grad, output, peaks, totals)[:3] if x is not None]
         squared_ranges = _gradient_ranges(call, grad, means, peaks, totals, resolution(given.query.dtype))
         for index, (name, mean) in enumerate(zip(("query", "key", "value"), means, strict=True)):
@@ -151,6 +154,6 @@ def _other_mask(call: Attention, by_output: Tensor, by_value: Tensor) -> str | N
     gap = (by_output.sum(2) - by_value.sum(2)).norm()
     noise = (by_output.square().sum() + by_value.square().sum()).sqrt()
     floor = _floor(call) * (call.value.double().norm() + by_output.numel())
-    if gap > 8 * resolution(call.query.dtype) * noise + 1e-3 * noise + floor:
+    if gap > (8 * resolution(call.query.dtype) + _MASK_SLACK) * noise + floor:
         return "the backward pass does not use the forward pass's dropout mask"
     return None

@@ -1,5 +1,6 @@
 """The arguments of prompt, incremental and fused inference attention, as calls of the blocked core."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -38,7 +39,7 @@ def _dense(cache: Cache, layout: str, heads: int, pages: Tensor | None, longest:
         raise Unsupported("the reference does not cover a cache in Ascend's NZ format")
     head_first = pieces[0].dim() == 4 and pieces[0].shape[1] == heads
     store = to_heads(pieces[0], "BSH" if pieces[0].dim() == 3 else "BNSD" if head_first else "BSND", heads)
-    used = pages[:, : -(-longest // store.shape[2])].long().clamp(0, len(store) - 1)
+    used = pages[:, : math.ceil(longest / store.shape[2])].long().clamp(0, len(store) - 1)
     return store[used].transpose(1, 2).flatten(2, 3)
 
 

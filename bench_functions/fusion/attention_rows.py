@@ -1,57 +1,63 @@
 """The attention operators under their vendors' signatures."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
+from bench_functions.adapters import spelled
 from bench_functions.api import Api, Arguments, Kind, Table, Unsupported
 from bench_functions.arguments import Arg
 from bench_functions.canonical import only
 from bench_functions.constraints import all_of, rewrite
-from bench_functions.fusion.attention import Operator, repair_masks, statistics_layout
+from bench_functions.fusion.attention import AttentionApi, repair_masks, statistics_layout
 from bench_functions.fusion.attention_calls import ascend_call, torch_call
 from bench_functions.fusion.attention_inference import inference_call
 from bench_functions.fusion.blocked import Attention, backward, forward
 from bench_functions.fusion.layouts import from_heads, is_packed, to_heads
-from bench_functions.fusion.signatures import spelled
 
-_MASKS = "real_shift:pse drop_mask padding_mask: attn_mask:atten_mask prefix actual_seq_qlen actual_seq_kvlen"
+_FLASH_OPTIONS = """real_shift as pse, drop_mask, padding_mask: ignored, attn_mask as atten_mask, prefix,
+    actual_seq_qlen, actual_seq_kvlen"""
 _flash = spelled(
     ascend_call,
-    f"query key value head_num {_MASKS} keep_prob scalar_value:scale pre_tokens next_tokens inner_precise: "
-    "input_layout sparse_mode",
+    f"""query, key, value, head_num, {_FLASH_OPTIONS}, keep_prob, scalar_value as scale, pre_tokens, next_tokens,
+    inner_precise: ignored, input_layout, sparse_mode""",
 )
-_flash_primitive = spelled(ascend_call, f"query key value {_MASKS} scale_value:scale inner_precise:")
+_flash_primitive = spelled(
+    ascend_call, f"query, key, value, {_FLASH_OPTIONS}, scale_value as scale, inner_precise: ignored"
+)
 _fusion = spelled(
     ascend_call,
-    "query key value head_num input_layout pse padding_mask: atten_mask scale keep_prob pre_tockens:pre_tokens "
-    "next_tockens:next_tokens inner_precise: prefix actual_seq_qlen actual_seq_kvlen sparse_mode gen_mask_parallel: "
-    "sync: softmax_layout: sink dropout_mask:drop_mask seed: offset:",
+    """query, key, value, head_num, input_layout, pse, padding_mask: ignored, atten_mask, scale, keep_prob,
+    pre_tockens as pre_tokens, next_tockens as next_tokens, inner_precise: ignored, prefix, actual_seq_qlen,
+    actual_seq_kvlen, sparse_mode, gen_mask_parallel: ignored, sync: ignored, softmax_layout: ignored, sink,
+    dropout_mask as drop_mask, seed: ignored, offset: ignored""",
 )
 _fusion_of_gradient = spelled(
     _fusion,
-    "query key value dy: head_num input_layout scale_value:scale softmax_max: softmax_sum: softmax_in: attention_in: "
-    "numels: query_rope! key_rope!",
+    """query, key, value, dy: ignored, head_num, input_layout, scale_value as scale, softmax_max: ignored,
+    softmax_sum: ignored, softmax_in: ignored, attention_in: ignored, numels: ignored, query_rope: unsupported,
+    key_rope: unsupported""",
 )
 
-_QUANTISED = "quant_scale1! dequant_scale2! quant_scale2! quant_offset2!"
 _prompt = spelled(
-    inference_call,
-    "query key value attn_mask:atten_mask actual_seq_lengths:query_lengths actual_seq_lengths_kv:key_lengths pse_shift "
-    "deq_scale1! quant_scale1! deq_scale2! quant_scale2! quant_offset2! num_heads scale_value:scale pre_tokens "
-    "next_tokens input_layout num_key_value_heads sparse_mode inner_precise: padding_mask:",
-    next_tokens=0,
-    prompt=True,
+    partial(inference_call, prompt=True),
+    """query, key, value, attn_mask as atten_mask, actual_seq_lengths as query_lengths,
+    actual_seq_lengths_kv as key_lengths, pse_shift, deq_scale1: unsupported, quant_scale1: unsupported,
+    deq_scale2: unsupported, quant_scale2: unsupported, quant_offset2: unsupported, num_heads, scale_value as scale,
+    pre_tokens, next_tokens=0, input_layout, num_key_value_heads, sparse_mode, inner_precise: ignored,
+    padding_mask: ignored""",
 )
-_INCREMENTAL = (
-    f"query key value attn_mask:atten_mask actual_seq_lengths:key_lengths pse_shift dequant_scale1! {_QUANTISED} "
-    "antiquant_scale antiquant_offset block_table {} num_heads input_layout scale_value:scale num_key_value_heads "
-    "block_size: inner_precise: kv_padding_size padding_mask:"
-)
-_incremental = spelled(inference_call, _INCREMENTAL.format(""))
-_incremental_primitive = spelled(inference_call, _INCREMENTAL.format("kv_padding_size"))
+_QUANTISED = """dequant_scale1: unsupported, quant_scale1: unsupported, dequant_scale2: unsupported,
+    quant_scale2: unsupported, quant_offset2: unsupported"""
+_INCREMENTAL_TENSORS = f"""query, key, value, attn_mask as atten_mask, actual_seq_lengths as key_lengths, pse_shift,
+    {_QUANTISED}, antiquant_scale, antiquant_offset, block_table"""
+_INCREMENTAL_OPTIONS = """num_heads, input_layout, scale_value as scale, num_key_value_heads, block_size: ignored,
+    inner_precise: ignored, kv_padding_size, padding_mask: ignored"""
+_incremental = spelled(inference_call, f"{_INCREMENTAL_TENSORS}, {_INCREMENTAL_OPTIONS}")
+_incremental_primitive = spelled(inference_call, f"{_INCREMENTAL_TENSORS}, kv_padding_size, {_INCREMENTAL_OPTIONS}")
 
 
 def _separate_scales(**given: Any) -> Attention:
@@ -65,17 +71,19 @@ def _separate_scales(**given: Any) -> Attention:
 
 _fused_infer = spelled(
     _separate_scales,
-    f"query key value actual_seq_lengths:query_lengths actual_seq_lengths_kv:key_lengths dequant_scale1! {_QUANTISED} "
-    "key_shared_prefix! value_shared_prefix! actual_shared_prefix_len! key_rope_antiquant_scale! inner_precise: "
-    "block_size: softmax_lse_flag:",
+    f"""query, key, value, *, actual_seq_lengths as query_lengths, actual_seq_lengths_kv as key_lengths, {_QUANTISED},
+    key_shared_prefix: unsupported, value_shared_prefix: unsupported, actual_shared_prefix_len: unsupported,
+    key_rope_antiquant_scale: unsupported, inner_precise: ignored, block_size: ignored, softmax_lse_flag: ignored""",
 )
 _fused_infer_v2 = spelled(
     _separate_scales,
-    "query key value actual_seq_qlen:query_lengths actual_seq_kvlen:key_lengths num_query_heads:num_heads "
-    "softmax_scale:scale dequant_scale_key:key_antiquant_scale dequant_offset_key:key_antiquant_offset "
-    "dequant_scale_value:value_antiquant_scale dequant_offset_value:value_antiquant_offset query_quant_mode: "
-    "key_quant_mode:key_antiquant_mode value_quant_mode:value_antiquant_mode dequant_scale_query! quant_scale_p! "
-    "dequant_scale_key_rope! quant_scale_out! quant_offset_out! inner_precise: block_size: return_softmax_lse:",
+    """query, key, value, *, actual_seq_qlen as query_lengths, actual_seq_kvlen as key_lengths,
+    num_query_heads as num_heads, softmax_scale as scale, dequant_scale_key as key_antiquant_scale,
+    dequant_offset_key as key_antiquant_offset, dequant_scale_value as value_antiquant_scale,
+    dequant_offset_value as value_antiquant_offset, query_quant_mode: ignored, key_quant_mode as key_antiquant_mode,
+    value_quant_mode as value_antiquant_mode, dequant_scale_query: unsupported, quant_scale_p: unsupported,
+    dequant_scale_key_rope: unsupported, quant_scale_out: unsupported, quant_offset_out: unsupported,
+    inner_precise: ignored, block_size: ignored, return_softmax_lse: ignored""",
 )
 
 
@@ -84,9 +92,9 @@ def _page_numbers(table: Tensor, arguments: Arguments, _: Generator) -> Tensor:
     return table.abs() % len(cache if isinstance(cache, Tensor) else cache[0])
 
 
-def _inference(operator: Operator) -> Api:
-    row = operator.api()
-    return replace(row, constrain=all_of(rewrite(Arg(13, "block_table"), _page_numbers), operator.constrain))
+def _inference(describe: Callable[..., Attention], *more_outputs: str) -> Api:
+    api = AttentionApi(describe, ("output", *more_outputs), open_bias=True)
+    return api.row().derive(constrain=all_of(rewrite(Arg(13, "block_table"), _page_numbers), api.constrain))
 
 
 def _row_values(call: Attention, x: Tensor, token_first: bool) -> Tensor:
@@ -127,8 +135,9 @@ def _consistent_forward(arguments: Arguments, _: Generator) -> None:
 
 def _gradient_row(outputs: int) -> Api:
     def reference(*args: Any, **kwargs: Any) -> tuple[Tensor | None, ...]:
-        *first, empty, d_sink = _fusion_gradient(*args, **kwargs)
-        return *first, *[empty] * (outputs - 4), empty if d_sink is None else d_sink
+        *gradients, empty, d_sink = _fusion_gradient(*args, **kwargs)
+        reserved = [empty] * (outputs - len(gradients) - 1)  # for the bias and the rotated parts
+        return *gradients, *reserved, empty if d_sink is None else d_sink
 
     return Api(reference, Kind.SUMMING, constrain=_consistent_forward, canonical=only(0, 1, 2))
 
@@ -141,34 +150,38 @@ def _masks_that_keep(arguments: Arguments, generator: Generator) -> None:
         mask[..., :1] |= ~mask.any(-1, keepdim=True)
 
 
-FLASH_PRIMITIVE = Operator(_flash_primitive, "MLeO", open_bias=True)
-PROMPT = Operator(_prompt, open_bias=True)
-INCREMENTAL_PRIMITIVE = _inference(Operator(_incremental_primitive, open_bias=True))
-_FUSED_INFER = _inference(Operator(_fused_infer, "OS", open_bias=True))
-_INCREMENTAL_ROW = _inference(Operator(_incremental, open_bias=True))
-_TYPED_BIAS = Operator(_fusion, "OMLeiii").api()  # `pse_type` says how the bias is added
+_AND_STATISTICS = ("output", "max", "sum", "empty")
+_AND_DROPOUT_STATE = (*_AND_STATISTICS, "integer", "integer", "integer")  # the seed, the offset and a count
 
-MINDSPORE: Table = {
-    "Functional.flash_attention_score": Operator(_flash, open_bias=True).api(),
-    "Functional.speed_fusion_attention": _TYPED_BIAS,
-    "Functional.prompt_flash_attention": PROMPT.api(),
-    "Functional.incre_flash_attention": _INCREMENTAL_ROW,
-    "Functional.fused_infer_attention_score": _FUSED_INFER,
-}
-PYTORCH: Table = {
-    "Functional.scaled_dot_product_attention": replace(
-        Operator(torch_call).api(), constrain=_masks_that_keep, autocast=True
-    ),
-    "NPU.npu_fusion_attention": Operator(_fusion, "OMLeiii", open_bias=True).api(),
-    "NPU.npu_fusion_attention_v2": _TYPED_BIAS,
-    "NPU.npu_fusion_attention_v3": Operator(_fusion, "OMLeii", open_bias=True).api(),
-    "NPU.npu_fusion_attention_grad": _gradient_row(5),
-    "NPU.npu_fusion_attention_grad_v2": _gradient_row(7),
-    "NPU.npu_prompt_flash_attention": PROMPT.api(),
-    "NPU.npu_incre_flash_attention": _INCREMENTAL_ROW,
-    "NPU.npu_fused_infer_attention_score": _FUSED_INFER,
-    "NPU.npu_fused_infer_attention_score_v2": _inference(Operator(_fused_infer_v2, "OS", open_bias=True)),
-    "MindSpeed.npu_fusion_attention": replace(
-        _TYPED_BIAS, path="mindspeed.ops.fusion_attention_v2.npu_fusion_attention"
-    ),
+FLASH_PRIMITIVE = AttentionApi(_flash_primitive, ("max", "sum", "empty", "output"), open_bias=True).row()
+PROMPT = AttentionApi(_prompt, open_bias=True).row()
+INCREMENTAL_PRIMITIVE = _inference(_incremental_primitive)
+_FUSED_INFER = _inference(_fused_infer, "logsumexp")
+_INCREMENTAL = _inference(_incremental)
+_TYPED_BIAS = AttentionApi(_fusion, _AND_DROPOUT_STATE).row()  # `pse_type` says how the bias is added
+_TORCH = AttentionApi(torch_call).row().derive(constrain=_masks_that_keep, autocast=True)
+
+TABLES: dict[str, Table] = {
+    "mindspore": {
+        "Functional.flash_attention_score": AttentionApi(_flash, open_bias=True).row(),
+        "Functional.speed_fusion_attention": _TYPED_BIAS,
+        "Functional.prompt_flash_attention": PROMPT,
+        "Functional.incre_flash_attention": _INCREMENTAL,
+        "Functional.fused_infer_attention_score": _FUSED_INFER,
+    },
+    "pytorch": {
+        "Functional.scaled_dot_product_attention": _TORCH,
+        "NPU.npu_fusion_attention": AttentionApi(_fusion, _AND_DROPOUT_STATE, open_bias=True).row(),
+        "NPU.npu_fusion_attention_v2": _TYPED_BIAS,
+        "NPU.npu_fusion_attention_v3": AttentionApi(_fusion, _AND_DROPOUT_STATE[:-1], open_bias=True).row(),
+        "NPU.npu_fusion_attention_grad": _gradient_row(5),
+        "NPU.npu_fusion_attention_grad_v2": _gradient_row(7),
+        "NPU.npu_prompt_flash_attention": PROMPT,
+        "NPU.npu_incre_flash_attention": _INCREMENTAL,
+        "NPU.npu_fused_infer_attention_score": _FUSED_INFER,
+        "NPU.npu_fused_infer_attention_score_v2": _inference(_fused_infer_v2, "logsumexp"),
+        "MindSpeed.npu_fusion_attention": _TYPED_BIAS.derive(
+            path="mindspeed.ops.fusion_attention_v2.npu_fusion_attention"
+        ),
+    },
 }

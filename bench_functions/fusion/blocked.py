@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 UNLIMITED = 2**31 - 1
-BLOCK_ROWS = 128
-BLOCK_SCORES = 2**19
+BLOCK_ROWS = 128  # few enough for a causal mask to skip nearly half of the keys
+BLOCK_SCORES = 2**19  # a block of them stays in the processor's cache
 
 
 @dataclass
@@ -79,7 +79,7 @@ class Attention:
         return x.to(self.query.dtype).to(x.dtype)
 
 
-class Block(NamedTuple):
+class ScoreBlock(NamedTuple):
     """Some query rows of some heads, against all the keys that they see.
 
     Query heads that share a key head are stacked along the rows, so that one product serves them all.
@@ -119,14 +119,14 @@ def _span(flags: Tensor) -> slice:
     return slice(int(found[0]), int(found[-1]) + 1) if len(found) else slice(0, 0)
 
 
-def blocks(call: Attention) -> Iterator[Block]:
+def blocks(call: Attention) -> Iterator[ScoreBlock]:
     key = call.key.to(call.work_dtype)
     for segment in call.segments:
         for rows in segment.row_blocks():
             yield from _blocks_of_rows(call, key, segment, rows)
 
 
-def _blocks_of_rows(call: Attention, key: Tensor, segment: Segment, rows: slice) -> Iterator[Block]:
+def _blocks_of_rows(call: Attention, key: Tensor, segment: Segment, rows: slice) -> Iterator[ScoreBlock]:
     discarded = segment.discarded(rows, key.device)
     if call.empty_rows != "zero":
         empty = discarded.all(-1, keepdim=True)
@@ -159,7 +159,7 @@ def _blocks_of_rows(call: Attention, key: Tensor, segment: Segment, rows: slice)
             scores.masked_fill_(part(empty, heads), 0.0)
         kept = segment.kept
         dropout = None if kept is None else kept[heads, rows, columns].reshape(stacked.shape).to(key.dtype)
-        yield Block(at_rows, at_columns, stacked, None if dropout is None else dropout / call.keep_prob)
+        yield ScoreBlock(at_rows, at_columns, stacked, None if dropout is None else dropout / call.keep_prob)
 
 
 def forward(call: Attention) -> tuple[Tensor, Tensor, Tensor]:
@@ -194,7 +194,8 @@ def backward(
     key, value = call.key.to(call.work_dtype), call.value.to(call.work_dtype)
     d_query, d_key, d_value = torch.zeros_like(call.query), torch.zeros_like(key), torch.zeros_like(value)
     d_bias = torch.zeros_like(call.bias, dtype=key.dtype) if of_bias and call.bias is not None else None
-    row_sums, early = torch.zeros_like(peaks), min(abs(call.scale), 1.0) or 1.0
+    row_sums = torch.zeros_like(peaks)
+    early = min(abs(call.scale), 1.0) or 1.0  # the part of the scale that is applied before the rounding
     for block in blocks(call):
         incoming = block.of_rows(grad)
         row_sum = (incoming * block.of_rows(output)).sum(-1, keepdim=True)

@@ -1,22 +1,22 @@
 """Fused activations, rotary embedding and masked softmax, and torch_npu's spellings of plain operations."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bench_functions.adapters import spelled
 from bench_functions.api import Api, Arguments, Kind, Table
 from bench_functions.arguments import Arg
 from bench_functions.canonical import only
 from bench_functions.constraints import class_targets, normalised
-from bench_functions.fusion.norms import rowwise
-from bench_functions.fusion.signatures import spelled
-from bench_functions.mindspore_ops.rows import like
+from bench_functions.fusion.norms import fused
+from bench_functions.pytorch import TORCH
 
-MASKED_SCORE = -10000.0
+MASKED_SCORE = -10000.0  # what the kernel writes in place of a masked score
 
 
 def fast_gelu(x: Tensor) -> Tensor:
@@ -41,7 +41,8 @@ def clipped_swiglu(
 
 
 def geglu(x: Tensor, dim: int = -1, approximate: int = 1, activate_left: bool = False) -> tuple[Tensor, Tensor]:
-    gate, value = x.chunk(2, dim)[:: 1 if activate_left else -1]
+    left, right = x.chunk(2, dim)
+    gate, value = (left, right) if activate_left else (right, left)
     activated = gelu(gate, "tanh" if approximate else "none")
     return value * activated, activated.detach()
 
@@ -56,7 +57,8 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, mode: str | int = "half", rotate
     elif mode in ("interleave", 1):
         turned = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
     else:  # `quarter` turns each half as `half` turns the whole
-        first, second = x.unflatten(-1, ({"half": 1, 0: 1, "quarter": 2}[mode], 2, -1)).unbind(-2)
+        parts = {"half": 1, 0: 1, "quarter": 2}[mode]
+        first, second = x.unflatten(-1, (parts, 2, -1)).unbind(-2)
         turned = torch.cat([-second, first], -1).flatten(-2)
     return (x * cos + turned * sin).to(x.dtype)
 
@@ -121,49 +123,37 @@ def matmul_backward(grad: Tensor, a: Tensor, b: Tensor, mask: Sequence[bool]) ->
     return tuple(gradient if wanted else None for gradient, wanted in zip(gradients, mask, strict=True))
 
 
-def _pointwise(reference: Callable[..., Any], **facts: Any) -> Api:
-    return Api(reference, Kind.POINTWISE, composite=True, **facts)
-
-
-def _summing(reference: Callable[..., Any], **facts: Any) -> Api:
-    return Api(reference, Kind.SUMMING, composite=True, **facts)
-
-
-def _exact(reference: Callable[..., Any]) -> Api:
-    return Api(reference, Kind.EXACT)
-
-
+_pointwise = partial(fused, kind=Kind.POINTWISE)
+_summing = partial(fused, kind=Kind.SUMMING)
+_exact = partial(Api, kind=Kind.EXACT)
 # A rotation's two terms cancel, so an element's error is not relative to that element.
-_ROTARY = rowwise(spelled(rotary, "x cos sin mode rotate self:x input:x r1:cos r2:sin rotary_mode:mode"))
-_FAST_GELU = _pointwise(spelled(fast_gelu, "x self:x input:x"))
-_SWIGLU = _pointwise(spelled(swiglu, "x dim self:x input:x"))
+_ROTARY = fused(
+    spelled(rotary, "x, cos, sin, mode, rotate, *, self as x, input as x, r1 as cos, r2 as sin, rotary_mode as mode")
+)
+_FAST_GELU = _pointwise(spelled(fast_gelu, "x, *, self as x, input as x"))
+_SWIGLU = _pointwise(spelled(swiglu, "x, dim, *, self as x, input as x"))
 
-MINDSPORE: Table = {
-    "Functional.fast_gelu": _FAST_GELU,
-    "Functional.swiglu": _SWIGLU,
-    "Functional.rotary_position_embedding": _ROTARY,
-}
 _TORCH_NPU: Table = {
     "fast_gelu": _FAST_GELU,
     "npu_fast_gelu": _FAST_GELU,
     "npu_fast_gelu_backward": _pointwise(gradient_function(fast_gelu)),
-    "npu_gelu": like("gelu", spelled(gelu, "x approximate self:x input:x")),
+    "npu_gelu": TORCH["gelu"].derive(spelled(gelu, "x, approximate, *, self as x, input as x")),
     "npu_gelu_backward": _pointwise(gradient_function(gelu)),
     "npu_gelu_mul": _pointwise(gelu_mul),
-    "npu_geglu": _pointwise(spelled(geglu, "x dim approximate activate_left self:x")),
-    "npu_mish": like("mish"),
+    "npu_geglu": _pointwise(spelled(geglu, "x, dim, approximate, activate_left, *, self as x")),
+    "npu_mish": TORCH["mish"],
     "npu_mish_backward": _pointwise(gradient_function(functional.mish)),
-    "npu_silu": like("silu"),
+    "npu_silu": TORCH["silu"],
     "npu_swiglu": _SWIGLU,
     "npu_swiglu_backward": _pointwise(gradient_function(swiglu)),
-    "npu_clipped_swiglu": _pointwise(spelled(clipped_swiglu, "x group_index!"), steps=True),
+    "npu_clipped_swiglu": _pointwise(spelled(clipped_swiglu, "x, group_index: unsupported"), steps=True),
     "npu_rotary_mul": _ROTARY,
     "npu_rotary_mul_backward": _summing(gradient_function(_ROTARY.reference, 3)),
-    "npu_apply_rotary_pos_emb": rowwise(
-        spelled(rotary_pair, "query key cos sin layout: rotary_mode:mode"), mutates=True
+    "npu_apply_rotary_pos_emb": fused(
+        spelled(rotary_pair, "query, key, cos, sin, layout: ignored, rotary_mode as mode"), mutates=True
     ),
-    "npu_scaled_masked_softmax": rowwise(masked_softmax, canonical=_without_masked_rows),
-    "npu_scaled_masked_softmax_backward": rowwise(masked_softmax_backward),
+    "npu_scaled_masked_softmax": fused(masked_softmax, canonical=_without_masked_rows),
+    "npu_scaled_masked_softmax_backward": fused(masked_softmax_backward),
     "npu_softmax_cross_entropy_with_logits": _summing(
         lambda features, labels: -(labels.detach() * features.log_softmax(-1)).sum(-1),
         constrain=normalised(Arg(1, "labels")),
@@ -171,31 +161,39 @@ _TORCH_NPU: Table = {
     "npu_cross_entropy_loss": _summing(
         spelled(
             cross_entropy_loss,
-            "input target weight reduction ignore_index label_smoothing lse_square_scale_for_zloss: return_zloss:",
+            """input, target, weight, reduction, ignore_index, label_smoothing, lse_square_scale_for_zloss: ignored,
+            return_zloss: ignored""",
         ),
         constrain=class_targets(ignore_index=Arg(4, "ignore_index", default=-100)),
         canonical=only(0, 1),
     ),
-    "npu_linear": like("linear"),
+    "npu_linear": TORCH["linear"],
     "npu_linear_backward": _summing(gradient_function(functional.linear, 2)),
-    "npu_bmmV2": like("matmul", lambda a, b, output_sizes=(): a @ b),
+    "npu_bmmV2": TORCH["matmul"].derive(lambda a, b, output_sizes=(): a @ b),
     "matmul_backward": _summing(matmul_backward),
-    "npu_conv2d": like("conv2d"),
-    "npu_conv3d": like("conv3d"),
+    "npu_conv2d": TORCH["conv2d"],
+    "npu_conv3d": TORCH["conv3d"],
     "npu_confusion_transpose": _exact(confusion_transpose),
     "npu_confusion_transpose_backward": _exact(confusion_transpose_backward),
     "npu_transpose": _exact(lambda x, perm, require_contiguous=True: x.permute(*perm)),
     "npu_reshape": _exact(lambda x, shape, can_refresh=False: x.reshape(shape)),
     "npu_broadcast": _exact(lambda x, size: x.expand(size)),
     "npu_format_cast": _exact(lambda x, *_, **__: x.clone()),
-    "npu_dtype_cast": like("to", lambda x, dtype: x.to(dtype)),
+    "npu_dtype_cast": TORCH["to"].derive(lambda x, dtype: x.to(dtype)),
     "npu_sort_v2": Api(
         lambda x, dim=-1, descending=False, out=None: x.sort(dim, descending).values, Kind.EXACT, gradient=Kind.RANKING
     ),
 }
-PYTORCH: Table = {
-    **{f"NPU.{name}": row for name, row in _TORCH_NPU.items()},
-    "MindSpeed.npu_rotary_position_embedding": replace(
-        _ROTARY, path="mindspeed.ops.npu_rotary_position_embedding.npu_rotary_position_embedding"
-    ),
+TABLES: dict[str, Table] = {
+    "mindspore": {
+        "Functional.fast_gelu": _FAST_GELU,
+        "Functional.swiglu": _SWIGLU,
+        "Functional.rotary_position_embedding": _ROTARY,
+    },
+    "pytorch": {
+        **{f"NPU.{name}": row for name, row in _TORCH_NPU.items()},
+        "MindSpeed.npu_rotary_position_embedding": _ROTARY.derive(
+            path="mindspeed.ops.npu_rotary_position_embedding.npu_rotary_position_embedding"
+        ),
+    },
 }

@@ -1,7 +1,6 @@
 """Mixtures of experts: routing, and matrix products by group."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -10,14 +9,14 @@ import torch
 from torch import Generator, Tensor
 from torch.nn import functional
 
+from bench_functions.adapters import spelled
 from bench_functions.api import Api, Arguments, Kind, Table, Unsupported
 from bench_functions.arguments import Arg, tensors
 from bench_functions.canonical import pointed_at
 from bench_functions.constraints import all_of, indices_in_range, mapped, non_negative, rewrite, size_along, when
 from bench_functions.fusion.attention_calls import Lengths, integers
 from bench_functions.fusion.elementwise import fast_gelu, gelu
-from bench_functions.fusion.norms import rowwise
-from bench_functions.fusion.signatures import spelled
+from bench_functions.fusion.norms import fused
 
 
 def _unpadded(padded_mode: bool) -> None:
@@ -120,11 +119,8 @@ def grouped_matmul(
     """Groups lie along the rows of `x` or, with `group_type` 2, along the axis that is summed."""
     left = [matrix.mT if transpose_a else matrix for matrix in tensors(x)]
     right = [matrix.mT if transpose_b else matrix for matrix in _groups(weight)]
-    if (
-        group_list_type > 1
-        or act_type not in _ACTIVATIONS
-        or not (left[0].is_floating_point() and right[0].is_floating_point())
-    ):
+    is_floating = left[0].is_floating_point() and right[0].is_floating_point()
+    if group_list_type > 1 or act_type not in _ACTIVATIONS or not is_floating:
         raise Unsupported("the reference covers floating-point groups, given by their sizes or their ends")
     sizes, rows = integers(group_list), sum(len(matrix) for matrix in left)
     spans = [slice(*ends) for ends in pairwise([0, *(accumulate(sizes) if group_list_type else sizes)])]
@@ -145,8 +141,9 @@ def grouped_matmul(
     return [functional.pad(joined, (0, 0, 0, rows - len(joined)))]
 
 
-def grouped(describe: Callable[..., dict[str, Any]], single: bool = False, **facts: Any) -> Api:
-    """A row for a spelling of `grouped_matmul`; `describe` names its arguments."""
+def grouped(signature: str, single: bool = False, **facts: Any) -> Api:
+    """A row for a spelling of `grouped_matmul`. A `single` product comes without its list."""
+    describe: Callable[..., dict[str, Any]] = spelled(dict, signature)
 
     def reference(*args: Any, **kwargs: Any) -> Any:
         products = grouped_matmul(**describe(*args, **kwargs))
@@ -156,7 +153,7 @@ def grouped(describe: Callable[..., dict[str, Any]], single: bool = False, **fac
         named = describe(*arguments.args, **arguments.kwargs)
         if isinstance(groups := named.get("group_list"), Tensor) and groups.numel():
             along_sum = (named.get("group_type") == 2) != named.get("transpose_a", False)
-            total = sum(matrix.shape[along_sum] for matrix in tensors(named["x"]))
+            total = sum(matrix.shape[1 if along_sum else 0] for matrix in tensors(named["x"]))
             sizes = torch.randint(len(groups), (total,), generator=generator).bincount(minlength=len(groups))
             groups.copy_(sizes if named.get("group_list_type") else sizes.cumsum(0))
 
@@ -202,70 +199,72 @@ def _shuffled(index: Tensor, _: Arguments, generator: Generator) -> Tensor:
     return torch.randperm(index.numel(), generator=generator).view(index.shape)
 
 
-_QUANTISED = "scale! offset! antiquant_scale! antiquant_offset!"
-_ACTIVATED = "group_list activation_input! activation_quant_scale! activation_quant_offset! split_item group_type"
-_MINDSPEED_GMM = "x weight gemm_fusion: original_weight:"
-GROUPED_MATMUL = grouped(
-    spelled(dict, f"x weight bias {_QUANTISED} group_list split_item group_type transpose_a transpose_b")
-)
+_QUANTISED = "scale: unsupported, offset: unsupported, antiquant_scale: unsupported, antiquant_offset: unsupported"
+_ACTIVATED = """group_list, activation_input: unsupported, activation_quant_scale: unsupported,
+    activation_quant_offset: unsupported, split_item, group_type"""
+_MINDSPEED_GMM = "x, weight, *, gemm_fusion: ignored, original_weight: ignored, split_item=3"
+GROUPED_MATMUL = grouped(f"x, weight, bias, {_QUANTISED}, group_list, split_item, group_type, transpose_a, transpose_b")
 _PERMUTE = Api(token_permute, Kind.EXACT, Kind.SUMMING, constrain=non_negative(Arg(1, "indices")), composite=True)
 _UNPERMUTE = Api(token_unpermute, Kind.SUMMING, constrain=rewrite(Arg(1, "sorted_indices"), _shuffled), composite=True)
 
-MINDSPORE: Table = {
-    "Functional.moe_token_permute": _PERMUTE,
-    "Functional.moe_token_unpermute": _UNPERMUTE,
-    "Functional.grouped_matmul": GROUPED_MATMUL,
-    "Functional.grouped_matmul_v4": grouped(
-        spelled(dict, f"x weight bias {_QUANTISED} pre_token_scale! {_ACTIVATED} group_list_type act_type output_dtype")
-    ),
-}
-PYTORCH: Table = {
-    "NPU.npu_moe_token_permute": _PERMUTE,
-    "NPU.npu_moe_token_unpermute": _UNPERMUTE,
-    "NPU.npu_moe_gating_top_k_softmax": rowwise(gating_top_k_softmax, canonical=_chosen_probabilities),
-    "NPU.npu_moe_init_routing": Api(
-        init_routing,
-        Kind.EXACT,
-        constrain=all_of(
-            mapped(Arg(1, "row_idx"), lambda index: torch.arange(index.numel()).view(index.shape[::-1]).T),
-            non_negative(Arg(2, "expert_idx")),
+TABLES: dict[str, Table] = {
+    "mindspore": {
+        "Functional.moe_token_permute": _PERMUTE,
+        "Functional.moe_token_unpermute": _UNPERMUTE,
+        "Functional.grouped_matmul": GROUPED_MATMUL,
+        "Functional.grouped_matmul_v4": grouped(
+            f"""x, weight, bias, {_QUANTISED}, pre_token_scale: unsupported, {_ACTIVATED}, group_list_type, act_type,
+            output_dtype"""
         ),
-    ),
-    "NPU.npu_moe_compute_expert_tokens": Api(
-        lambda sorted_expert_for_source_row, num_expert: (
-            sorted_expert_for_source_row.bincount(minlength=num_expert)[:num_expert].cumsum(0).int()
-        ),
-        Kind.EXACT,
-        constrain=mapped(Arg(0, "sorted_expert_for_source_row"), lambda experts: experts.abs().sort().values),
-    ),
-    "NPU.npu_moe_finalize_routing": Api(
-        spelled(
-            finalize_routing,
-            "expanded_permuted_rows:rows skip1 skip2 bias scales expanded_src_to_dst_row:places "
-            "export_for_source_row:experts drop_pad_mode k",
-        ),
-        Kind.SUMMING,
-        constrain=all_of(
-            rewrite(Arg(5, "expanded_src_to_dst_row"), _shuffled),
-            when(
-                lambda given: given.get(3, "bias") is not None,
-                indices_in_range(Arg(6, "export_for_source_row"), size_along(0, Arg(3, "bias"))),
+    },
+    "pytorch": {
+        "NPU.npu_moe_token_permute": _PERMUTE,
+        "NPU.npu_moe_token_unpermute": _UNPERMUTE,
+        "NPU.npu_moe_gating_top_k_softmax": fused(gating_top_k_softmax, canonical=_chosen_probabilities),
+        "NPU.npu_moe_init_routing": Api(
+            init_routing,
+            Kind.EXACT,
+            constrain=all_of(
+                mapped(Arg(1, "row_idx"), lambda index: torch.arange(index.numel()).view(index.shape[::-1]).T),
+                non_negative(Arg(2, "expert_idx")),
             ),
         ),
-        composite=True,
-    ),
-    "Torch._grouped_mm": Api(grouped_mm, Kind.SUMMING, constrain=rewrite(Arg(2, "offs"), _group_ends), composite=True),
-    "NPU.npu_grouped_matmul": grouped(
-        spelled(dict, f"x weight {_QUANTISED} per_token_scale! {_ACTIVATED} tuning_config:")
-    ),
-    **{
-        f"MindSpeed.{name}": grouped(
-            spelled(dict, _MINDSPEED_GMM, split_item=3, group_list_type=sizes), True, path=f"mindspeed.ops.gmm.{name}"
-        )
-        for sizes, name in enumerate(("npu_gmm", "npu_gmm_v2"))
-    },
-    **{
-        f"MindSpeed.{name}": replace(row, path=f"mindspeed.ops.{name}.{name}")
-        for name, row in (("npu_moe_token_permute", _PERMUTE), ("npu_moe_token_unpermute", _UNPERMUTE))
+        "NPU.npu_moe_compute_expert_tokens": Api(
+            lambda sorted_expert_for_source_row, num_expert: (
+                sorted_expert_for_source_row.bincount(minlength=num_expert)[:num_expert].cumsum(0).int()
+            ),
+            Kind.EXACT,
+            constrain=mapped(Arg(0, "sorted_expert_for_source_row"), lambda experts: experts.abs().sort().values),
+        ),
+        "NPU.npu_moe_finalize_routing": Api(
+            spelled(
+                finalize_routing,
+                """expanded_permuted_rows as rows, skip1, skip2, bias, scales, expanded_src_to_dst_row as places,
+                export_for_source_row as experts, drop_pad_mode, k""",
+            ),
+            Kind.SUMMING,
+            constrain=all_of(
+                rewrite(Arg(5, "expanded_src_to_dst_row"), _shuffled),
+                when(
+                    lambda given: given.get(3, "bias") is not None,
+                    indices_in_range(Arg(6, "export_for_source_row"), size_along(0, Arg(3, "bias"))),
+                ),
+            ),
+            composite=True,
+        ),
+        "Torch._grouped_mm": Api(
+            grouped_mm, Kind.SUMMING, constrain=rewrite(Arg(2, "offs"), _group_ends), composite=True
+        ),
+        "NPU.npu_grouped_matmul": grouped(
+            f"x, weight, {_QUANTISED}, per_token_scale: unsupported, {_ACTIVATED}, tuning_config: ignored"
+        ),
+        "MindSpeed.npu_gmm": grouped(_MINDSPEED_GMM, single=True, path="mindspeed.ops.gmm.npu_gmm"),
+        "MindSpeed.npu_gmm_v2": grouped(
+            f"{_MINDSPEED_GMM}, group_list_type=1", single=True, path="mindspeed.ops.gmm.npu_gmm_v2"
+        ),
+        **{
+            f"MindSpeed.{name}": row.derive(path=f"mindspeed.ops.{name}.{name}")
+            for name, row in (("npu_moe_token_permute", _PERMUTE), ("npu_moe_token_unpermute", _UNPERMUTE))
+        },
     },
 }

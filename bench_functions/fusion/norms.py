@@ -1,7 +1,6 @@
 """Fused normalisations. Row statistics are float32 beside half-precision data, as the kernels return them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,12 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bench_functions.adapters import spelled
 from bench_functions.api import Api, Arguments, Kind, Reading, Recorded, Table
-from bench_functions.arguments import Arg
+from bench_functions.arguments import Arg, at_least_single
 from bench_functions.canonical import only
 from bench_functions.constraints import rewrite
-from bench_functions.fusion.signatures import spelled
-from bench_functions.mindspore_ops.rows import at_least_single as wide
 
 
 def _trailing(gamma: Tensor) -> tuple[int, ...]:
@@ -24,25 +22,25 @@ def _trailing(gamma: Tensor) -> tuple[int, ...]:
 
 
 def rms_norm(x: Tensor, gamma: Tensor, epsilon: float = 1e-6, offset: float = 0.0) -> tuple[Tensor, Tensor]:
-    factor = (wide(x).square().mean(_trailing(gamma), keepdim=True) + epsilon).rsqrt()
-    return (x * factor * (wide(gamma) + offset)).to(x.dtype), factor.detach()
+    factor = (at_least_single(x).square().mean(_trailing(gamma), keepdim=True) + epsilon).rsqrt()
+    return (x * factor * (at_least_single(gamma) + offset)).to(x.dtype), factor.detach()
 
 
 def rms_norm_backward(dy: Tensor, x: Tensor, gamma: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
-    unit, weighted = x * rstd, wide(dy) * gamma
+    unit, weighted = x * rstd, at_least_single(dy) * gamma
     dx = rstd * (weighted - unit * (weighted * unit).mean(_trailing(gamma), keepdim=True))
     return dx.to(x.dtype), (dy * unit).sum_to_size(gamma.shape)
 
 
 def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     """With the mean and the reciprocal of the deviation."""
-    variance, mean = torch.var_mean(wide(x), _trailing(gamma), correction=0, keepdim=True)
+    variance, mean = torch.var_mean(at_least_single(x), _trailing(gamma), correction=0, keepdim=True)
     factor = (variance + epsilon).rsqrt()
     return ((x - mean) * factor * gamma + beta).to(x.dtype), mean.detach(), factor.detach()
 
 
 def _sum(x1: Tensor, x2: Tensor, stored_as: torch.dtype | None) -> Tensor:
-    total = wide(x1) + x2
+    total = at_least_single(x1) + x2
     return total if stored_as is None else total + (total.to(stored_as) - total).detach()
 
 
@@ -72,7 +70,7 @@ def add_layer_norm(
 def deep_norm(
     x: Tensor, gx: Tensor, beta: Tensor, gamma: Tensor, alpha: float = 0.3, epsilon: float = 1e-6
 ) -> tuple[Tensor, ...]:
-    y, mean, factor = layer_norm(wide(x) * alpha + gx, gamma, beta, epsilon)
+    y, mean, factor = layer_norm(at_least_single(x) * alpha + gx, gamma, beta, epsilon)
     return mean, factor, y.to(x.dtype)
 
 
@@ -84,7 +82,7 @@ def group_norm_swish(
     eps: float = 1e-5,
     swish_scale: float = 1.0,
 ) -> tuple[Tensor, ...]:
-    x = wide(input)
+    x = at_least_single(input)
     variance, mean = torch.var_mean(x.detach().reshape(len(x), num_groups, -1), -1, correction=0)
     gain, shift = (part if part is None else part.to(x.dtype) for part in (weight, bias))
     y = functional.group_norm(x, num_groups, gain, shift, eps)
@@ -92,49 +90,54 @@ def group_norm_swish(
     return (y * (swish_scale * y).sigmoid()).to(input.dtype), mean.to(dtype), (variance + eps).rsqrt().to(dtype)
 
 
-def rowwise(reference: Callable[..., Any], **facts: Any) -> Api:
-    return Api(reference, Kind.ROWWISE, composite=True, **facts)
+def fused(reference: Callable[..., Any], kind: Kind = Kind.ROWWISE, **facts: Any) -> Api:
+    """One kernel, which works in float32 and rounds once."""
+    return Api(reference, kind, composite=True, **facts)
 
 
 def _adding(reference: Callable[..., Any], **facts: Any) -> Api:
     """A kernel may round the sum before it normalises, which shows in the float32 statistics."""
-    row = rowwise(reference, **facts)
+    row = fused(reference, **facts)
 
     def restore(arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
         dtype = arguments.get(0, "x1").dtype
-        rounding = replace(row, reference=partial(reference, stored_as=dtype))
+        rounding = row.derive(partial(reference, stored_as=dtype))
         other = Reading(arguments, "the sum is rounded before it is normalised", api=rounding)
         return [Reading(arguments), other] if dtype.itemsize < 4 else [Reading(arguments)]
 
-    return replace(row, restore=restore)
+    return row.derive(restore=restore)
 
 
 def _sum_where_asked(arguments: Arguments, outputs: list[Any]) -> list[Any]:
     return outputs if arguments.get(5, "additional_output") else only(0, 1, 2)(arguments, outputs)
 
 
-RMS_NORM = rowwise(rms_norm)
+_RMS_SIGNATURE = "self as x, gamma, epsilon, *, input as x"
+RMS_NORM = fused(rms_norm)
 _ADD_RMS_NORM = _adding(add_rms_norm)
 _ADD_LAYER_NORM = _adding(add_layer_norm, canonical=_sum_where_asked)
 
-MINDSPORE: Table = {
-    "Functional.rms_norm": RMS_NORM,
-    "Functional.add_rms_norm": _ADD_RMS_NORM,
-    "Functional.add_layer_norm": _ADD_LAYER_NORM,
-}
-PYTORCH: Table = {
-    "NPU.npu_rms_norm": rowwise(spelled(rms_norm, "self:x gamma epsilon input:x")),
-    "NPU.npu_gemma_rms_norm": rowwise(spelled(rms_norm, "self:x gamma epsilon input:x", offset=1.0)),
-    "NPU.npu_rms_norm_backward": Api(
-        spelled(rms_norm_backward, "dy self:x gamma rstd"),
-        Kind.SUMMING,
-        composite=True,
-        constrain=rewrite(Arg(3, "rstd"), lambda x, given, _: rms_norm(*given.args[1:3])[1].reshape(x.shape)),
-    ),
-    "NPU.npu_add_rms_norm": _ADD_RMS_NORM,
-    "NPU.npu_add_layer_norm": _ADD_LAYER_NORM,
-    "NPU.npu_deep_norm": rowwise(deep_norm),
-    "NPU.npu_layer_norm_eval": rowwise(functional.layer_norm),
-    "NPU.npu_group_norm_silu": rowwise(spelled(group_norm_swish, "input weight bias group:num_groups eps")),
-    "NPU.npu_group_norm_swish": rowwise(spelled(group_norm_swish, "input num_groups weight bias eps swish_scale")),
+TABLES: dict[str, Table] = {
+    "mindspore": {
+        "Functional.rms_norm": RMS_NORM,
+        "Functional.add_rms_norm": _ADD_RMS_NORM,
+        "Functional.add_layer_norm": _ADD_LAYER_NORM,
+    },
+    "pytorch": {
+        "NPU.npu_rms_norm": fused(spelled(rms_norm, _RMS_SIGNATURE)),
+        "NPU.npu_gemma_rms_norm": fused(spelled(partial(rms_norm, offset=1.0), _RMS_SIGNATURE)),
+        "NPU.npu_rms_norm_backward": fused(
+            spelled(rms_norm_backward, "dy, self as x, gamma, rstd"),
+            Kind.SUMMING,
+            constrain=rewrite(Arg(3, "rstd"), lambda x, given, _: rms_norm(*given.args[1:3])[1].reshape(x.shape)),
+        ),
+        "NPU.npu_add_rms_norm": _ADD_RMS_NORM,
+        "NPU.npu_add_layer_norm": _ADD_LAYER_NORM,
+        "NPU.npu_deep_norm": fused(deep_norm),
+        "NPU.npu_layer_norm_eval": fused(functional.layer_norm),
+        "NPU.npu_group_norm_silu": fused(spelled(group_norm_swish, "input, weight, bias, group as num_groups, eps")),
+        "NPU.npu_group_norm_swish": fused(
+            spelled(group_norm_swish, "input, num_groups, weight, bias, eps, swish_scale")
+        ),
+    },
 }

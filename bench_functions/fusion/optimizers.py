@@ -1,18 +1,20 @@
 """Fused Adam steps. Scalars reach a kernel as float32, which `1 - beta` magnifies, so they are rounded here too."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from bench_functions.adapters import spelled
 from bench_functions.api import Arguments, Table
 from bench_functions.arguments import Arg
 from bench_functions.constraints import all_of, non_negative
-from bench_functions.fusion.norms import rowwise
-from bench_functions.fusion.signatures import spelled
+from bench_functions.fusion.norms import fused
 
 State = tuple[Tensor, ...]
+optimizer = partial(fused, mutates=True, contiguous_only=True)
 
 
 def scalars(beside: Tensor, *values: Any) -> list[Tensor]:
@@ -55,30 +57,28 @@ def adam_weight_decay(
 
 
 def _apply_adam(*, out: Sequence[Tensor], grad: Tensor, use_nesterov: bool = False, **named: Any) -> State:
-    return adam(out, grad, [named[name] for name in _NUMBERS.replace(" weight_decay", "").split()], use_nesterov)
+    names = ("beta1_power", "beta2_power", "lr", "beta1", "beta2", "epsilon")
+    return adam(out, grad, [named[name] for name in names], use_nesterov)
 
 
 def _apply_adam_w(*, out: Sequence[Tensor], grad: Tensor, **named: Any) -> State:
+    names = ("beta1_power", "beta2_power", "lr", "weight_decay", "beta1", "beta2", "epsilon")
     peak = named.get("max_grad_norm") if named.get("amsgrad") else None
-    return adam_w(out, grad, [named[name] for name in _NUMBERS.split()], peak, named.get("maximize"))
+    return adam_w(out, grad, [named[name] for name in names], peak, named.get("maximize"))
 
 
 def _second_moment_not_negative(arguments: Arguments, _: torch.Generator) -> None:
     arguments.get(None, "out")[2].detach().abs_()
 
 
-_NUMBERS = "beta1_power beta2_power lr weight_decay beta1 beta2 epsilon"
-PYTORCH: Table = {
-    "NPU.npu_apply_adam": rowwise(
-        spelled(_apply_adam, "beta1_power beta2_power lr beta1 beta2 epsilon grad use_locking: use_nesterov"),
-        constrain=_second_moment_not_negative,
-        mutates=True,
-        contiguous_only=True,
-    ),
-    "NPU.npu_apply_adam_w": rowwise(
-        spelled(_apply_adam_w, f"{_NUMBERS} grad max_grad_norm amsgrad maximize"),
-        constrain=all_of(_second_moment_not_negative, non_negative(Arg(8, "max_grad_norm"))),
-        mutates=True,
-        contiguous_only=True,
-    ),
+_ADAM = "beta1_power, beta2_power, lr, beta1, beta2, epsilon, grad, use_locking: ignored, use_nesterov"
+_ADAM_W = "beta1_power, beta2_power, lr, weight_decay, beta1, beta2, epsilon, grad, max_grad_norm, amsgrad, maximize"
+TABLES: dict[str, Table] = {
+    "pytorch": {
+        "NPU.npu_apply_adam": optimizer(spelled(_apply_adam, _ADAM), constrain=_second_moment_not_negative),
+        "NPU.npu_apply_adam_w": optimizer(
+            spelled(_apply_adam_w, _ADAM_W),
+            constrain=all_of(_second_moment_not_negative, non_negative(Arg(8, "max_grad_norm"))),
+        ),
+    }
 }

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bench_functions.api import Api, Kind, Table
-from bench_functions.arguments import INPUT, Arg
+from bench_functions.adapters import adapted, tensor_operands
+from bench_functions.api import Api, Function, Kind, Table
+from bench_functions.arguments import INPUT, Arg, beside, cast, plain
 from bench_functions.constraints import non_negative, nonzero_divisor
 from bench_functions.mindspore_ops import special
-from bench_functions.mindspore_ops.rows import Function, beside, cast, like, plain, redefined, same
-from bench_functions.mindspore_ops.variants import complex_if_recorded, either
-from bench_functions.mint.adapters import adapted, tensor_operands
+from bench_functions.pytorch import TORCH, redefined, same
+from bench_functions.pytorch.linalg import SPECIAL
+from bench_functions.variants import complex_if_recorded, either
 
 
 def each(function: Function, input: Any) -> Any:
@@ -42,7 +43,7 @@ def heaviside(input: Tensor, values: Tensor) -> Tensor:
 
 def population_count(input: Tensor) -> Tensor:
     bits = torch.arange(8 * input.element_size(), device=input.device)
-    return (input.long().unsqueeze(-1) >> bits & 1).sum(-1).to(torch.uint8)
+    return ((input.long().unsqueeze(-1) >> bits) & 1).sum(-1).to(torch.uint8)
 
 
 def softmax(input: Tensor, dim: Any = -1, dtype: torch.dtype | None = None) -> Tensor:
@@ -52,8 +53,8 @@ def softmax(input: Tensor, dim: Any = -1, dtype: torch.dtype | None = None) -> T
 def _with_corners(name: str, on_cpu: Function, *corners: float) -> Api:
     """At a corner either side's slope is a gradient. MindSpore's CPU kernel takes the one that torch does not."""
     return either(
-        like(name, on_cpu, composite=True),
-        like(name),
+        TORCH[name].derive(on_cpu, composite=True),
+        TORCH[name],
         lambda call: any((INPUT(call) == corner).any() for corner in corners),
         "the gradient at a corner is the outer side's",
     )
@@ -64,19 +65,19 @@ _BINARY = same(
     greater_equal gt le less less_equal logical_and logical_or logical_xor lt maximum minimum ne not_equal remainder
     xlogy"""
 ) | {
-    "equal": like("eq"),
-    "floor_mod": like("remainder"),
-    "truncate_mod": like("fmod"),
-    "floor_div": like("floor_divide", partial(torch.div, rounding_mode="floor")),
-    "floor_divide": like("floor_divide", partial(torch.div, rounding_mode="floor")),
-    "truncate_div": like("floor_divide", partial(torch.div, rounding_mode="trunc")),
-    "xdivy": like(
-        "div",
+    "equal": TORCH["eq"],
+    "floor_mod": TORCH["remainder"],
+    "truncate_mod": TORCH["fmod"],
+    **dict.fromkeys(
+        ("floor_div", "floor_divide"), TORCH["floor_divide"].derive(partial(torch.div, rounding_mode="floor"))
+    ),
+    "truncate_div": TORCH["floor_divide"].derive(partial(torch.div, rounding_mode="trunc")),
+    "xdivy": TORCH["div"].derive(
         lambda input, other: (input / other.where(input != 0, 1)).where(input != 0, 0),
         constrain=nonzero_divisor(),
         restore=None,
     ),
-    "zeta": like("exp", lambda input, other: torch.special.zeta(input.detach(), other)),
+    "zeta": Api(lambda input, other: torch.special.zeta(input.detach(), other), Kind.POINTWISE),
 }
 
 _NUMBERS = tensor_operands(Arg(0, "input"), Arg(1, "other"), both=True)
@@ -111,30 +112,30 @@ TABLE: Table = {
         softmax=softmax,
         softmin=lambda input, dim=-1, *, dtype=None: softmax(-cast(input, dtype), dim),
     ),
-    "abs": complex_if_recorded(like("abs")),
-    "absolute": complex_if_recorded(like("abs")),
-    "accumulate_n": like("sum", lambda input: sum(input[1:], input[0])),
-    "addn": like("sum", lambda input: sum(input[1:], input[0])),
-    "approximate_equal": like("isclose", lambda input, other, tolerance=1e-5: (input - other).abs() < tolerance),
-    "bessel_i0": like("i0"),
-    "bessel_i0e": like("i0", torch.special.i0e),
-    "bessel_i1": like("i0", torch.special.i1),
-    "bessel_i1e": like("i0", torch.special.i1e),
+    **dict.fromkeys(("abs", "absolute"), complex_if_recorded(TORCH["abs"])),
+    **dict.fromkeys(
+        ("accumulate_n", "addn"), Api(lambda input: sum(input[1:], input[0]), Kind.SUMMING, composite=True)
+    ),
+    "approximate_equal": Api(lambda input, other, tolerance=1e-5: (input - other).abs() < tolerance, Kind.EXACT),
+    "bessel_i0": TORCH["i0"],
+    "bessel_i0e": SPECIAL["i0e"],
+    "bessel_i1": SPECIAL["i1"],
+    "bessel_i1e": SPECIAL["i1e"],
     # These oscillate, so the error near a zero follows the amplitude.
     "bessel_j0": Api(partial(special.bessel_j, 0), Kind.ROWWISE),
     "bessel_j1": Api(partial(special.bessel_j, 1), Kind.ROWWISE),
     "bessel_y0": Api(partial(special.bessel_y, 0), Kind.ROWWISE, constrain=non_negative()),
     "bessel_y1": Api(partial(special.bessel_y, 1), Kind.ROWWISE, constrain=non_negative()),
-    "bessel_k0": like("i0", lambda input: special.bessel_k0e(input) * (-input).exp(), composite=True),
-    "bessel_k0e": like("i0", lambda input: special.bessel_k0e(input), composite=True),
-    "bessel_k1": like("i0", lambda input: special.bessel_k1e(input) * (-input).exp(), composite=True),
-    "bessel_k1e": like("i0", lambda input: special.bessel_k1e(input), composite=True),
-    "clip_by_value": like("clamp", clip_by_value),
-    "eps": like("full_like", lambda input: torch.full_like(input, torch.finfo(input.dtype).eps)),
+    "bessel_k0": Api(lambda input: special.bessel_k0e(input) * (-input).exp(), Kind.POINTWISE, composite=True),
+    "bessel_k0e": Api(lambda input: special.bessel_k0e(input), Kind.POINTWISE, composite=True),
+    "bessel_k1": Api(lambda input: special.bessel_k1e(input) * (-input).exp(), Kind.POINTWISE, composite=True),
+    "bessel_k1e": Api(lambda input: special.bessel_k1e(input), Kind.POINTWISE, composite=True),
+    "clip_by_value": TORCH["clamp"].derive(clip_by_value),
+    "eps": Api(lambda input: torch.full_like(input, torch.finfo(input.dtype).eps), Kind.EXACT),
     "hardswish": _with_corners("hardswish", lambda input: input * (input + 3).clamp(0, 6) / 6, -3, 3),
     "relu6": _with_corners("relu6", lambda input: input.relu().clamp(max=6), 6),
-    "inv": like("reciprocal"),
-    "invert": like("bitwise_not"),
-    "population_count": like("bitwise_not", population_count),
-    "soft_shrink": like("softshrink"),
+    "inv": TORCH["reciprocal"],
+    "invert": TORCH["bitwise_not"],
+    "population_count": Api(population_count, Kind.EXACT),
+    "soft_shrink": TORCH["softshrink"],
 }

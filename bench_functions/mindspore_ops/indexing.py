@@ -7,23 +7,12 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from bench_functions.api import Api, Arguments, Kind, Table
-from bench_functions.arguments import DIM, INDEX, INPUT, Arg
-from bench_functions.constraints import (
-    Constraint,
-    all_of,
-    ascending,
-    distinct,
-    indices_in_range,
-    non_negative,
-    nonzero_divisor,
-    rewrite,
-    size_along,
-    unique_indices,
-    when,
-    wrapped,
-)
-from bench_functions.mindspore_ops.rows import Function, beside, like, plain, redefined, same, spread
+from bench_functions import constraints
+from bench_functions.api import Api, Arguments, Function, Kind, Table
+from bench_functions.arguments import DIM, INDEX, INPUT, Arg, beside, plain, spread
+from bench_functions.constraints import Constraint, all_of, indices_in_range, rewrite, size_along, unique_indices, when
+from bench_functions.pytorch import TORCH, redefined, same
+from bench_functions.pytorch.indexing import axes_taken
 
 _INDICES = Arg(1, "indices")
 _UPDATES = Arg(2, "updates")
@@ -73,16 +62,16 @@ def _coordinates(
     def change(tensor: Tensor, arguments: Arguments, generator: Generator) -> Tensor:
         sizes = plain(shape(arguments))[: tensor.shape[-1]]
         if unique:
-            flat = distinct(tensor[..., 0], math.prod(sizes), None, generator)
+            flat = constraints.distinct(tensor[..., 0], math.prod(sizes), None, generator)
             return torch.stack(torch.unravel_index(flat, sizes), -1)
-        return torch.stack([wrapped(tensor[..., axis], size) for axis, size in enumerate(sizes)], -1)
+        return torch.stack([constraints.wrapped(tensor[..., axis], size) for axis, size in enumerate(sizes)], -1)
 
     return rewrite(indices, change)
 
 
 def _update(function: Function, how: str, valid: Constraint, mutates: bool) -> Api:
     kind = {"update": Kind.EXACT, "max": Kind.RANKING, "min": Kind.RANKING}.get(how, Kind.SUMMING)
-    constrain = all_of(valid, nonzero_divisor(_UPDATES)) if how == "div" else valid
+    constrain = all_of(valid, constraints.nonzero_divisor(_UPDATES)) if how == "div" else valid
     return Api(partial(function, how), kind, constrain=constrain, composite=kind is Kind.SUMMING, mutates=mutates)
 
 
@@ -93,7 +82,7 @@ def segments(how: str, input: Tensor, segment_ids: Tensor, num_segments: Any) ->
         limits: Any = (torch.finfo if input.is_floating_point() else torch.iinfo)(input.dtype)
         neutral = limits.min if how == "max" else limits.max
     else:
-        neutral = int(how == "mul")
+        neutral = 1 if how == "mul" else 0
     ids = segment_ids.where(segment_ids >= 0, count)
     return update_rows(how, input.new_full((count + 1, *shape), neutral), ids, input)[:count]
 
@@ -145,9 +134,9 @@ def where(condition: Tensor, input: Any, other: Any) -> Tensor:
 
 def searchsorted(sorted_sequence: Tensor, values: Any, **options: Any) -> Tensor:
     given = {name: value for name, value in options.items() if value is not None}
-    return torch.searchsorted(
-        sorted_sequence, values, **given | ({"sorter": given["sorter"].long()} if "sorter" in given else {})
-    )
+    if "sorter" in given:
+        given["sorter"] = given["sorter"].long()
+    return torch.searchsorted(sorted_sequence, values, **given)
 
 
 def assign(variable: Tensor, value: Any) -> Tensor:
@@ -182,15 +171,13 @@ def strided_slice(
     for place, (start, stop, step) in enumerate(zip(spread(begin), spread(end), spread(strides), strict=True)):
         bit = 1 << place
         part = slice(None if begin_mask & bit else start, None if end_mask & bit else stop, step)
-        choices = ((ellipsis_mask, ...), (new_axis_mask, None), (shrink_axis_mask, start))
-        index.append(next((item for mask, item in choices if mask & bit), part))
+        if ellipsis_mask & bit:
+            index.append(...)
+        elif new_axis_mask & bit:
+            index.append(None)
+        else:
+            index.append(start if shrink_axis_mask & bit else part)
     return get_item(input, tuple(index))
-
-
-def _axes_taken(item: Any) -> int:
-    if isinstance(item, Tensor) and item.dtype == torch.bool:
-        return item.ndim
-    return int(not (item is None or item is ... or isinstance(item, bool)))
 
 
 def _forwards(input: Tensor, index: Any) -> tuple[list[int], tuple[Any, ...]]:
@@ -208,7 +195,7 @@ def _forwards(input: Tensor, index: Any) -> tuple[list[int], tuple[Any, ...]]:
                 start, stop, step = item.indices(last + 1)
                 items[place] = slice(last - start, last - stop, -step)
                 flipped.append(dim)
-        dim += input.ndim - sum(map(_axes_taken, items)) if item is ... else _axes_taken(item)
+        dim += input.ndim - sum(map(axes_taken, items)) if item is ... else axes_taken(item)
     return flipped, tuple(items)
 
 
@@ -233,10 +220,10 @@ def _scatter_elements(input: Tensor, indices: Tensor, updates: Tensor, dim: int 
     return scatter(input, dim, indices, updates, reduce=reduction)
 
 
-_ROWS = size_along(0)
-_ELEMENTS = like("gather", gather_elements, constrain=indices_in_range(negative=True))
-_INDEX_ADD = like(
-    "index_add", index_add, constrain=indices_in_range(_INDICES, size_along(Arg(3, "axis"))), mutates=True
+_ROW_COUNT = size_along(0)
+_ELEMENTS = TORCH["gather"].derive(gather_elements, constrain=indices_in_range(negative=True))
+_INDEX_ADD = TORCH["index_add"].derive(
+    index_add, constrain=indices_in_range(_INDICES, size_along(Arg(3, "axis"))), mutates=True
 )
 _IN_SEGMENTS = indices_in_range(_SEGMENTS, lambda call: spread(call.get(2, "num_segments"))[0])
 
@@ -250,56 +237,54 @@ TABLE: Table = {
         take=lambda input, indices: input.take(indices.long()),
         where=where,
     ),
-    "assign": like("clone", assign, mutates=True),
-    "assign_add": like("add", lambda variable, value: variable + beside(variable, value), mutates=True),
-    "assign_sub": like("sub", lambda variable, value: variable - beside(variable, value), mutates=True),
-    "bucketize": like("bucketize", bucketize, constrain=None),
-    "gather": like(
-        "gather",
-        gather,
-        constrain=indices_in_range(_INDICES, lambda call: INPUT(call).shape[spread(call.get(2, "axis"))[0]]),
+    "assign": Api(assign, Kind.EXACT, mutates=True),
+    "assign_add": TORCH["add"].derive(lambda variable, value: variable + beside(variable, value), mutates=True),
+    "assign_sub": TORCH["sub"].derive(lambda variable, value: variable - beside(variable, value), mutates=True),
+    "bucketize": TORCH["bucketize"].derive(bucketize, constrain=None),
+    "gather": TORCH["gather"].derive(
+        gather, constrain=indices_in_range(_INDICES, lambda call: INPUT(call).shape[spread(call.get(2, "axis"))[0]])
     ),
     "gather_d": _ELEMENTS,
     "gather_elements": _ELEMENTS,
-    "gather_nd": like("gather", gather_nd, constrain=_coordinates()),
+    "gather_nd": TORCH["gather"].derive(gather_nd, constrain=_coordinates()),
     "index_add": _INDEX_ADD,
-    "inplace_index_add": like(
-        "index_add",
+    "inplace_index_add": TORCH["index_add"].derive(
         lambda input, indices, updates, dim: index_add(input, indices, updates, dim),
         constrain=indices_in_range(_INDICES, size_along(Arg(3, "dim"))),
         mutates=True,
     ),
     "scatter": scattered(),
-    "scatter_nd": like(
-        "scatter_add",
+    "scatter_nd": TORCH["scatter_add"].derive(
         lambda indices, updates, shape: update_nd("add", updates.new_zeros(plain(shape)), indices, updates),
         constrain=_coordinates(Arg(0, "indices"), Arg(2, "shape")),
     ),
-    "select": like("where", where),
-    "slice": like("narrow", slice_block),
-    "sparse_segment_mean": like(
-        "index_add",
+    "select": TORCH["where"].derive(where),
+    "slice": Api(slice_block, Kind.EXACT),
+    "sparse_segment_mean": Api(
         sparse_segment_mean,
+        Kind.SUMMING,
         constrain=all_of(
-            indices_in_range(_INDICES, _ROWS), non_negative(Arg(2, "segment_ids")), ascending(Arg(2, "segment_ids"))
+            indices_in_range(_INDICES, _ROW_COUNT),
+            constraints.non_negative(Arg(2, "segment_ids")),
+            constraints.ascending(Arg(2, "segment_ids")),
         ),
         data_shaped=True,
     ),
-    "strided_slice": like("narrow", strided_slice),
-    "tensor_scatter_elements": like(
-        "scatter_add",
-        _scatter_elements,
-        constrain=scattered(Arg(3, "dim", default=0), _INDICES, Arg(4, "reduction")).constrain,
+    "strided_slice": Api(strided_slice, Kind.EXACT),
+    "tensor_scatter_elements": TORCH["scatter_add"].derive(
+        _scatter_elements, constrain=scattered(Arg(3, "dim", default=0), _INDICES, Arg(4, "reduction")).constrain
     ),
 }
 for _how in ("add", "sub", "mul", "div", "max", "min", "update"):
     _once = _how == "update"
     _valid_rows = unique_indices if _once else indices_in_range
-    TABLE[f"scatter_{_how}"] = _update(update_rows, _how, _valid_rows(_INDICES, _ROWS), True)
-    TABLE[f"scatter_nd_{_how}"] = _update(update_nd, _how, _coordinates(unique=_once), True)
-    TABLE[f"tensor_scatter_{_how}"] = _update(update_nd, _how, _coordinates(unique=_once), False)
+    TABLE[f"scatter_{_how}"] = _update(update_rows, _how, _valid_rows(_INDICES, _ROW_COUNT), mutates=True)
+    TABLE[f"scatter_nd_{_how}"] = _update(update_nd, _how, _coordinates(unique=_once), mutates=True)
+    TABLE[f"tensor_scatter_{_how}"] = _update(update_nd, _how, _coordinates(unique=_once), mutates=False)
     if _how in ("add", "sub", "update"):
-        TABLE[f"inplace_{_how}"] = _update(_rows_in_place, _how, unique_indices(Arg(2, "indices"), _ROWS), True)
+        TABLE[f"inplace_{_how}"] = _update(
+            _rows_in_place, _how, unique_indices(Arg(2, "indices"), _ROW_COUNT), mutates=True
+        )
 del TABLE["scatter_sub"]  # `ops` has none
 for _name, _how in (("sum", "add"), ("prod", "mul"), ("max", "max"), ("min", "min")):
-    TABLE[f"unsorted_segment_{_name}"] = _update(segments, _how, _IN_SEGMENTS, False)
+    TABLE[f"unsorted_segment_{_name}"] = _update(segments, _how, _IN_SEGMENTS, mutates=False)

@@ -8,15 +8,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bench_functions.api import Api, Arguments, Reading, Recorded, Table
-from bench_functions.arguments import INPUT, Arg, is_integer
-from bench_functions.mindspore_ops.rows import like, plain, redefined, same, spread
-from bench_functions.mint.adapters import adapted, constant, wide
+from bench_functions.adapters import adapted, as_int64, detached, respelled
+from bench_functions.api import Arguments, Reading, Recorded, Table
+from bench_functions.arguments import Arg, by_channel, is_integer, plain, spread
+from bench_functions.pytorch import TORCH, redefined, same
+from bench_functions.pytorch.nn import RANDOM_SAMPLES
 
 
-def _padded(input: Tensor, sides: Any) -> Tensor:
+def padded(input: Tensor, sides: Any, value: float = 0) -> Tensor:
     """`sides` holds before and after for each spatial axis, first axis first."""
-    return functional.pad(input, [side for at in range(len(sides), 0, -2) for side in sides[at - 2 : at]])
+    return functional.pad(input, [side for at in range(len(sides), 0, -2) for side in sides[at - 2 : at]], value=value)
+
+
+def same_padding(size: int, span: int, stride: int) -> tuple[int, int]:
+    """Before and after one axis, for the mode "same"."""
+    total = max((math.ceil(size / stride) - 1) * stride + span - size, 0)
+    return total // 2, total - total // 2
 
 
 def _sides(padding: Any, rank: int) -> tuple[int, ...]:
@@ -40,10 +47,9 @@ def conv(
     if pad_mode == "same":
         sides = ()
         for size, kernel, step, gap in zip(input.shape[2:], weight.shape[2:], stride, dilation, strict=True):
-            total = max((math.ceil(size / step) - 1) * step + gap * (kernel - 1) + 1 - size, 0)
-            sides += (total // 2, total - total // 2)
+            sides += same_padding(size, gap * (kernel - 1) + 1, step)
     if sides[::2] != sides[1::2]:
-        input, sides = _padded(input, sides), (0,) * len(sides)
+        input, sides = padded(input, sides), (0,) * len(sides)
     return getattr(functional, f"conv{rank}d")(input, weight, bias, stride, sides[::2], dilation, groups)
 
 
@@ -66,15 +72,15 @@ def avg_pool(
         last = math.ceil(spare / step) * step
         overhang += [0, last - spare if ceil_mode and last < size + before else 0]
 
-    def window_sums(padded: Tensor) -> Tensor:
-        padded = _padded(padded, overhang)
+    def window_sums(image: Tensor) -> Tensor:
+        image = padded(image, overhang)
         for dim, (width, step) in enumerate(zip(kernel, stride, strict=True), 2):
-            padded = padded.unfold(dim, width, step).sum(-1)
-        return padded
+            image = image.unfold(dim, width, step).sum(-1)
+        return image
 
-    counted = _padded(input.new_ones(1, 1, *input.shape[2:]), sides)
+    counted = padded(input.new_ones(1, 1, *input.shape[2:]), sides)
     counts = window_sums(torch.ones_like(counted) if count_include_pad else counted)
-    return window_sums(_padded(input, sides)) / (divisor_override or counts)
+    return window_sums(padded(input, sides)) / (divisor_override or counts)
 
 
 def max_pool2d(
@@ -153,10 +159,6 @@ def fold(
     return functional.fold(input.flatten(1, -2), *sizes)
 
 
-def col2im(input: Tensor, output_size: Any, kernel_size: Any, dilation: Any, padding_value: Any, stride: Any) -> Tensor:
-    return fold(input, output_size, kernel_size, dilation, padding_value, stride)
-
-
 def unfold(input: Tensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Tensor:
     sizes = (spread(size, 2) for size in (kernel_size, dilation, padding, stride))
     return functional.unfold(input.double() if is_integer(input) else input, *sizes).to(input.dtype)
@@ -170,21 +172,6 @@ def affine_grid(theta: Tensor, size: Any, align_corners: bool = False) -> Tensor
     return functional.affine_grid(theta, list(plain(size)), align_corners)
 
 
-def _fractional_max_pool(name: str) -> Api:
-    """The regions are drawn at random unless the call says where they lie, so a replay says it."""
-    samples = Arg(5, "_random_samples")
-
-    def restore(arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
-        if samples(arguments) is not None:
-            return [Reading(arguments)]
-        input, rank = INPUT(arguments), int(name[-2])
-        fixed = Arguments(list(arguments.args), dict(arguments.kwargs))
-        samples.set(fixed, input.new_full((*(1, *input.shape[:-rank])[-2:], rank), 0.3125))
-        return [Reading(fixed, "the random pooling regions are fixed", replay_only=True)]
-
-    return adapted(like(name), constant(samples), restore=restore)
-
-
 def _recorded_size(arguments: Arguments, recorded: Sequence[Recorded]) -> list[Reading]:
     """The size is a tensor, of which statistics do not tell which element is the height."""
     size = Arg(1, "output_size")
@@ -193,18 +180,20 @@ def _recorded_size(arguments: Arguments, recorded: Sequence[Recorded]) -> list[R
     return [Reading(arguments)]
 
 
-_CONV = like("conv2d", conv)
-_AVERAGE = like("avg_pool2d", avg_pool)
+_FOLD = TORCH["fold"].derive(fold, restore=_recorded_size)
 
 TABLE: Table = {
     **same(
         """adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d
         adaptive_max_pool1d conv_transpose2d grid_sample group_norm layer_norm lp_pool1d lp_pool2d max_pool3d"""
     ),
-    **{f"max_unpool{rank}d": adapted(like(f"max_unpool{rank}d"), wide(Arg(1, "indices"))) for rank in (1, 2, 3)},
-    **{f"fractional_max_pool{rank}d": _fractional_max_pool(f"fractional_max_pool{rank}d") for rank in (2, 3)},
-    **{f"conv{rank}d": _CONV for rank in (1, 2, 3)},
-    **{f"avg_pool{rank}d": _AVERAGE for rank in (1, 2, 3)},
+    **{f"max_unpool{rank}d": adapted(TORCH[f"max_unpool{rank}d"], as_int64(Arg(1, "indices"))) for rank in (1, 2, 3)},
+    **{
+        name: adapted(TORCH[name], detached(RANDOM_SAMPLES))
+        for name in ("fractional_max_pool2d", "fractional_max_pool3d")
+    },
+    **{f"conv{rank}d": TORCH["conv2d"].derive(conv) for rank in (1, 2, 3)},
+    **{f"avg_pool{rank}d": TORCH["avg_pool2d"].derive(avg_pool) for rank in (1, 2, 3)},
     **redefined(
         affine_grid=affine_grid,
         batch_norm=batch_norm,
@@ -213,11 +202,11 @@ TABLE: Table = {
         max_pool2d=max_pool2d,
         unfold=unfold,
     ),
-    "bias_add": like("add", lambda input, bias: input + bias.reshape(-1, *[1] * (input.ndim - 2))),
-    "bidense": like("bilinear"),
-    "col2im": like("fold", col2im, restore=_recorded_size),
-    "fold": like("fold", fold, restore=_recorded_size),
-    "dense": like("linear", dense),
-    "lrn": like("local_response_norm", lrn),
-    "upsample": like("interpolate", interpolate),
+    "bias_add": TORCH["add"].derive(lambda input, bias: input + by_channel(bias, input)),
+    "bidense": TORCH["bilinear"],
+    "col2im": respelled(_FOLD, "*args, padding_value as padding"),
+    "fold": _FOLD,
+    "dense": TORCH["linear"].derive(dense),
+    "lrn": TORCH["local_response_norm"].derive(lrn),
+    "upsample": TORCH["interpolate"].derive(interpolate),
 }

@@ -5,31 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, linalg
 
-from bench_functions import canonical
+from bench_functions import canonical, constraints
+from bench_functions.adapters import adapted, converted, respelled
 from bench_functions.api import Api, Arguments, Kind, Table
-from bench_functions.arguments import Arg, is_integer
-from bench_functions.constraints import (
-    all_of,
-    ascending,
-    dominant_diagonal,
-    pivots,
-    positive_definite,
-    well_conditioned,
-)
-from bench_functions.mindspore_ops.rows import (
-    axes,
-    beside,
-    cast,
-    like,
-    plain,
-    redefined,
-    same,
-    spread,
-)
-from bench_functions.mindspore_ops.variants import complex_if_recorded
-from bench_functions.mint.adapters import adapted, by_keyword, converted
+from bench_functions.arguments import Arg, axes, beside, cast, is_integer, plain, spread
+from bench_functions.constraints import ascending, well_conditioned
+from bench_functions.pytorch import TORCH, redefined, same
 from bench_functions.pytorch.linalg import FFT, LINALG
-from bench_functions.pytorch.rows import derive
+from bench_functions.variants import complex_if_recorded
 
 
 def _scaled_sum(input: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
@@ -64,9 +47,8 @@ def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
 def norm(input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """Of a matrix, an order means the matrix norm."""
     if ord in (torch.inf, -torch.inf) and len(dims := axes(dim) or range(input.ndim)) == 1:
-        return (torch.max if ord > 0 else torch.min)(
-            cast(input, dtype).abs(), dims[0], keepdim
-        ).values  # a tie has one winner
+        pick = torch.max if ord > 0 else torch.min  # unlike in `amax`, a tie has one winner
+        return pick(cast(input, dtype).abs(), dims[0], keepdim).values
     return linalg.norm(cast(input, dtype), plain(ord), axes(dim), keepdim)
 
 
@@ -87,7 +69,8 @@ def svd(input: Tensor, full_matrices: bool = False, compute_uv: bool = True) -> 
 
 def lu_unpack(LU_data: Tensor, LU_pivots: Tensor, unpack_data: bool = True, unpack_pivots: bool = True) -> Any:
     permutation, lower, upper = torch.lu_unpack(LU_data, LU_pivots.int())
-    return permutation if unpack_pivots else None, *((lower, upper) if unpack_data else (None, None))
+    factors = (lower, upper) if unpack_data else (None, None)
+    return (permutation if unpack_pivots else None, *factors)
 
 
 def stft(
@@ -131,7 +114,7 @@ def _band(input: Tensor, k: Any, align: str) -> tuple[list[tuple[int, int, int]]
     lengths = {offset: input.diagonal(offset, -2, -1).shape[-1] for offset in range(high, low - 1, -1)}
     longest, (above, below) = max(lengths.values()), align.split("_")
     return [
-        (offset, length, (longest - length) * ((above if offset >= 0 else below) == "RIGHT"))
+        (offset, length, longest - length if (above if offset >= 0 else below) == "RIGHT" else 0)
         for offset, length in lengths.items()
     ], longest
 
@@ -165,8 +148,6 @@ def matrix_diag(
     return matrix_set_diag(blank, input, k, align)
 
 
-_FACTORS = Arg(1, "LU_data")
-
 _SCALED_SUMS = redefined(
     addbmm=lambda input, batch1, batch2, beta=1, alpha=1: beta * input + alpha * (batch1 @ batch2).sum(0),
     addmm=lambda input, mat1, mat2, beta=1, alpha=1: beta * input + alpha * (mat1 @ mat2),
@@ -177,7 +158,7 @@ _SCALED_SUMS = redefined(
 
 TABLE: Table = {
     # MindSpore composes these from a product and a sum, and rounds each.
-    **{name: derive(row, composite=False) for name, row in _SCALED_SUMS.items()},
+    **{name: row.derive(composite=False) for name, row in _SCALED_SUMS.items()},
     **same(
         """cdist cholesky cholesky_inverse cholesky_solve det einsum geqrf ger inner inverse
         kron matmul matrix_exp matrix_power mm orgqr outer pdist"""
@@ -192,37 +173,35 @@ TABLE: Table = {
         qr=lambda input, mode="reduced": linalg.qr(input, mode),
         trace=lambda input: input.diagonal().sum(),
     ),
-    "batch_dot": like("bmm", batch_dot),
-    "cond": like("inverse", cond),
+    "batch_dot": TORCH["bmm"].derive(batch_dot),
+    "cond": LINALG["cond"].derive(cond),
     "eig": LINALG["eig"],
     "eigvals": LINALG["eigvals"],
-    "log_matrix_determinant": like("slogdet"),
-    "logdet": like("logdet", constrain=positive_definite()),  # of a negative determinant there is no gradient to judge
-    "lstsq": like("inverse", lambda input, A: linalg.pinv(input) @ A),
-    "lu_solve": like(
-        "inverse",
-        lambda b, LU_data, LU_pivots: linalg.lu_solve(LU_data, LU_pivots.int(), b),
-        constrain=all_of(dominant_diagonal(_FACTORS), pivots(Arg(2, "LU_pivots"))),
-    ),
-    "lu_unpack": Api(lu_unpack, Kind.EXACT, constrain=pivots(Arg(1, "LU_pivots"))),
-    "matrix_band_part": like("tril", matrix_band_part),
-    "matrix_determinant": like("det"),
-    "matrix_diag": like("diag_embed", matrix_diag, constrain=ascending(Arg(1, "k"))),
-    "matrix_diag_part": like("diagonal", matrix_diag_part, constrain=ascending(Arg(1, "k"))),
-    "matrix_norm": like("norm", matrix_norm),
-    "matrix_set_diag": like("diagonal_scatter", matrix_set_diag, constrain=ascending(Arg(2, "k"))),
-    "matrix_solve": like(
-        "inverse",
+    "log_matrix_determinant": TORCH["slogdet"],
+    "logdet": TORCH["logdet"].derive(
+        constrain=constraints.positive_definite()
+    ),  # of a negative determinant there is no gradient to judge
+    "lstsq": Api(lambda input, A: linalg.pinv(input) @ A, Kind.SUMMING, constrain=well_conditioned()),
+    "lu_solve": TORCH["lu_solve"].derive(lambda b, LU_data, LU_pivots: linalg.lu_solve(LU_data, LU_pivots.int(), b)),
+    "lu_unpack": TORCH["lu_unpack"].derive(lu_unpack),
+    "matrix_band_part": Api(matrix_band_part, Kind.EXACT),
+    "matrix_determinant": TORCH["det"],
+    "matrix_diag": Api(matrix_diag, Kind.EXACT, constrain=ascending(Arg(1, "k"))),
+    "matrix_diag_part": Api(matrix_diag_part, Kind.EXACT, constrain=ascending(Arg(1, "k"))),
+    "matrix_norm": TORCH["norm"].derive(matrix_norm),
+    "matrix_set_diag": Api(matrix_set_diag, Kind.EXACT, constrain=ascending(Arg(2, "k"))),
+    "matrix_solve": Api(
         lambda matrix, rhs, adjoint=False: linalg.solve(matrix.mH if adjoint else matrix, rhs),
+        Kind.SUMMING,
         constrain=well_conditioned(Arg(0, "matrix")),
     ),
     "pinv": adapted(LINALG["pinv"], converted(plain, Arg(None, "atol"), Arg(None, "rtol"))),
-    "slogdet": complex_if_recorded(like("slogdet")),
-    "stft": like("sum", stft, canonical=_as_complex),
-    "svd": complex_if_recorded(like("svd", svd, canonical=canonical.svd_factors(u=1, s=0))),
-    "tensor_dot": like("tensordot", tensor_dot),
-    "vecdot": like("dot", lambda input, other, *, dim=-1: (input.conj() * other).sum(dim)),
-    "vector_norm": like("norm", vector_norm),
+    "slogdet": complex_if_recorded(TORCH["slogdet"]),
+    "stft": Api(stft, Kind.SUMMING, composite=True, canonical=_as_complex),
+    "svd": complex_if_recorded(TORCH["svd"].derive(svd, canonical=canonical.svd_factors(u=1, s=0))),
+    "tensor_dot": TORCH["tensordot"].derive(tensor_dot),
+    "vecdot": TORCH["dot"].derive(lambda input, other, *, dim=-1: (input.conj() * other).sum(dim)),
+    "vector_norm": TORCH["norm"].derive(vector_norm),
     **FFT,
-    **{name: adapted(FFT[name], by_keyword(2, "dtype")) for name in ("fftfreq", "rfftfreq")},
+    **{name: respelled(FFT[name], "n, d, dtype") for name in ("fftfreq", "rfftfreq")},
 }

@@ -6,18 +6,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bench_functions import canonical
-from bench_functions.api import Table
-from bench_functions.arguments import INPUT, TARGET, Arg
+from bench_functions import canonical, mint
+from bench_functions.adapters import DETACHED_WEIGHTS, Conversion, adapted, as_int64, detached, respelled
+from bench_functions.api import Api, Kind, Table
+from bench_functions.arguments import INPUT, TARGET, Arg, plain
 from bench_functions.constraints import class_targets
-from bench_functions.mindspore_ops.rows import like, plain, redefined, same
-from bench_functions.mindspore_ops.variants import complex_if_recorded, either
-from bench_functions.mint.adapters import Step, adapted, by_keyword, constant, wide
+from bench_functions.pytorch import TORCH, redefined, same
+from bench_functions.variants import complex_if_recorded, either
+
+_LOG_GUARD = 1e-12
+_GUARD_SHOWS_BELOW = 1e-5  # of a larger probability it is less than float32 resolves
 
 
-def _reordered(name: str, parameters: str, *steps: Step) -> Table:
+def _reordered(name: str, signature: str, *conversions: Conversion) -> Table:
     """Torch's loss, given MindSpore's order of parameters."""
-    return {name: adapted(like(name), by_keyword(0, parameters), *steps)}
+    return {name: respelled(adapted(TORCH[name], *conversions), signature)}
 
 
 def _reduced(losses: Tensor, reduction: str) -> Tensor:
@@ -50,7 +53,7 @@ def nll_loss(
     scores = input.movedim(min(1, input.ndim - 1), -1)
     target = target.reshape(scores.shape[:-1]).long()
     kept = target != ignore_index
-    classes = target * kept
+    classes = target.where(kept, 0)
     weight = scores.new_ones(scores.shape[-1]) if weight is None else weight
     losses = -scores.gather(-1, classes.unsqueeze(-1)).squeeze(-1) * weight[classes]
     if label_smoothing:
@@ -67,8 +70,8 @@ def kl_div(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
 
 
 def binary_cross_entropy(input: Tensor, target: Tensor, weight: Any = None, reduction: str = "mean") -> Tensor:
-    """The CPU kernel keeps a logarithm finite by adding 1e-12; its gradient is torch's."""
-    guarded = -target * (input + 1e-12).log() - (1 - target) * (1 - input + 1e-12).log()
+    """The CPU kernel keeps a logarithm finite by adding a constant; its gradient is torch's."""
+    guarded = -target * (input + _LOG_GUARD).log() - (1 - target) * (1 - input + _LOG_GUARD).log()
     plain_losses = functional.binary_cross_entropy(input, target, reduction="none")
     losses = guarded.detach() + (plain_losses - plain_losses.detach())
     return _reduced(losses if weight is None else losses * weight.detach(), reduction)
@@ -122,40 +125,32 @@ def ctc_greedy_decoder(inputs: Tensor, sequence_length: Tensor, merge_repeated: 
     return places, labels[kept], shape, -scores.where(running, 0).sum(1, keepdim=True)
 
 
-_FIXED_WEIGHTS = constant(Arg(None, "weight"), Arg(None, "pos_weight"))
+_CLASSES = class_targets(ignore_index=Arg(3, "ignore_index", default=-100))
 
 TABLE: Table = {
-    "ctc_greedy_decoder": like("sum", ctc_greedy_decoder, data_shaped=True),
-    "ctc_loss": like("ctc_loss", ctc_loss, canonical=canonical.only(0), data_shaped=True),
+    "ctc_greedy_decoder": Api(ctc_greedy_decoder, Kind.SUMMING, composite=True, data_shaped=True),
+    "ctc_loss": TORCH["ctc_loss"].derive(ctc_loss, canonical=canonical.only(0), data_shaped=True),
     **same("gaussian_nll_loss huber_loss"),
     "binary_cross_entropy": either(
-        like("binary_cross_entropy", binary_cross_entropy, composite=True),
-        _reordered("binary_cross_entropy", "input target weight reduction", _FIXED_WEIGHTS)["binary_cross_entropy"],
-        lambda call: ((INPUT(call) < 1e-5) | (INPUT(call) >= 1)).any(),
+        TORCH["binary_cross_entropy"].derive(binary_cross_entropy, composite=True),
+        mint.TABLE["MintFunctional.binary_cross_entropy"],
+        lambda call: ((INPUT(call) < _GUARD_SHOWS_BELOW) | (INPUT(call) >= 1)).any(),
         "the logarithm of 0 counts as -100, as in torch",
     ),
-    **_reordered("binary_cross_entropy_with_logits", "input target weight pos_weight reduction", _FIXED_WEIGHTS),
-    **_reordered("multi_margin_loss", "input target p margin weight reduction", _FIXED_WEIGHTS, wide(TARGET)),
-    **_reordered("multilabel_margin_loss", "input target reduction", wide(TARGET)),
-    **_reordered("cosine_embedding_loss", "input1 input2 target margin reduction"),
-    **_reordered("hinge_embedding_loss", "input target margin reduction"),
-    "l1_loss": complex_if_recorded(_reordered("l1_loss", "input target reduction")["l1_loss"]),
-    **_reordered("margin_ranking_loss", "input1 input2 target margin reduction"),
-    **_reordered("mse_loss", "input target reduction"),
-    **_reordered("multilabel_soft_margin_loss", "input target weight reduction"),
+    **_reordered("binary_cross_entropy_with_logits", "input, target, weight, pos_weight, reduction", DETACHED_WEIGHTS),
     **_reordered(
-        "smooth_l1_loss", "input target beta reduction", lambda call: call.kwargs.setdefault("reduction", "none")
+        "multi_margin_loss", "input, target, p, margin, weight, reduction", DETACHED_WEIGHTS, as_int64(TARGET)
     ),
-    **_reordered("soft_margin_loss", "input target reduction", constant(TARGET)),
-    **redefined(
-        cosine_similarity=cosine_similarity,
-        kl_div=kl_div,
-        triplet_margin_loss=triplet_margin_loss,
-    ),
-    **{
-        function.__name__: like(
-            "cross_entropy", function, constrain=class_targets(ignore_index=Arg(3, "ignore_index", default=-100))
-        )
-        for function in (cross_entropy, nll_loss)
-    },
+    **_reordered("multilabel_margin_loss", "input, target, reduction", as_int64(TARGET)),
+    **_reordered("cosine_embedding_loss", "input1, input2, target, margin, reduction"),
+    **_reordered("hinge_embedding_loss", "input, target, margin, reduction"),
+    "l1_loss": complex_if_recorded(mint.TABLE["MintFunctional.l1_loss"]),
+    **_reordered("margin_ranking_loss", "input1, input2, target, margin, reduction"),
+    **_reordered("mse_loss", "input, target, reduction"),
+    **_reordered("multilabel_soft_margin_loss", "input, target, weight, reduction"),
+    **_reordered("smooth_l1_loss", "input, target, beta, reduction='none'"),
+    **_reordered("soft_margin_loss", "input, target, reduction", detached(TARGET)),
+    **redefined(cosine_similarity=cosine_similarity, kl_div=kl_div, triplet_margin_loss=triplet_margin_loss),
+    "cross_entropy": TORCH["cross_entropy"].derive(cross_entropy, constrain=_CLASSES),
+    "nll_loss": TORCH["nll_loss"].derive(nll_loss, constrain=_CLASSES),
 }

@@ -7,22 +7,16 @@ import torch
 from torch import Tensor
 
 from bench_functions import canonical
-from bench_functions.api import Arguments, Table
-from bench_functions.arguments import DIM, INPUT, Arg
+from bench_functions.api import Api, Arguments, Function, Kind, Table
+from bench_functions.arguments import DIM, INPUT, Arg, at_least_single, axes, beside, cast, plain
 from bench_functions.constraints import class_targets
 from bench_functions.mindspore_ops.elementwise import each
-from bench_functions.mindspore_ops.rows import (
-    Function,
-    at_least_single,
-    axes,
-    beside,
-    cast,
-    int32,
-    like,
-    plain,
-    redefined,
-    same,
-)
+from bench_functions.pytorch import TORCH, redefined, same
+
+
+def int32(pair: Any) -> tuple[Tensor, Tensor]:
+    """Values and indices, the latter as most of `ops` returns them."""
+    return pair[0], pair[1].int()
 
 
 def _candidates(input: Tensor, largest: bool, initial: Any, where: Any) -> Tensor:
@@ -53,7 +47,7 @@ def ranked_extreme(largest: bool) -> canonical.Canonical:
         axis = DIM(arguments)
         if axis is None or len(outputs) < 2:
             return outputs
-        source = _candidates(INPUT(arguments), largest, *map(arguments.kwargs.get, ("initial", "where")))
+        source = _candidates(INPUT(arguments), largest, arguments.get(None, "initial"), arguments.get(None, "where"))
         return canonical.ranked()(Arguments([source, axis]), outputs)
 
     return form
@@ -153,7 +147,6 @@ def trapz(y: Tensor, x: Tensor | None = None, *, dx: float = 1.0, dim: int = -1)
     return torch.trapezoid(y, dx=dx, dim=dim) if x is None else torch.trapezoid(y, at_least_single(x), dim=dim)
 
 
-_TOP = like("topk", topk, canonical=_ranked_topk(Arg(2, "dim"), Arg(4, "sorted", default=True)))
 _MEDIAN = canonical.ranked(Arg(1, "dim", default=-1))
 
 TABLE: Table = {
@@ -191,19 +184,21 @@ TABLE: Table = {
         var=partial(deviation, torch.var),
         var_mean=partial(deviation, torch.var_mean),
     ),
-    "clip_by_global_norm": like("renorm", clip_by_global_norm),
-    "clip_by_norm": like("renorm", clip_by_norm),
-    "intopk": like("isin", intopk, constrain=class_targets(Arg(1, "x2"), Arg(0, "x1"))),
-    "max": like("amax", partial(extreme, True), canonical=ranked_extreme(True)),
-    "min": like("amin", partial(extreme, False), canonical=ranked_extreme(False)),
-    "median": like("median", lambda input, dim=-1, keepdim=False: input.median(dim, keepdim), canonical=_MEDIAN),
-    "nanmedian": like("median", lambda input, dim=-1, keepdim=False: input.nanmedian(dim, keepdim), canonical=_MEDIAN),
-    "top_k": like(
-        "topk",
-        lambda input, k, sorted=True: topk(input, k),
-        canonical=_ranked_topk(Arg(None), Arg(2, "sorted", default=True)),
+    "clip_by_global_norm": Api(clip_by_global_norm, Kind.ROWWISE),
+    "clip_by_norm": Api(clip_by_norm, Kind.ROWWISE),
+    "intopk": Api(intopk, Kind.EXACT, constrain=class_targets(Arg(1, "x2"), Arg(0, "x1"))),
+    "max": TORCH["max"].derive(partial(extreme, True), canonical=ranked_extreme(True)),
+    "min": TORCH["min"].derive(partial(extreme, False), canonical=ranked_extreme(False)),
+    "median": TORCH["median"].derive(
+        lambda input, dim=-1, keepdim=False: input.median(dim, keepdim), canonical=_MEDIAN
     ),
-    "topk": _TOP,
-    "unique": like("unique", unique, canonical=None),
-    "unique_with_pad": like("unique", unique_with_pad, canonical=None, data_shaped=False),
+    "nanmedian": TORCH["median"].derive(
+        lambda input, dim=-1, keepdim=False: input.nanmedian(dim, keepdim), canonical=_MEDIAN
+    ),
+    "top_k": TORCH["topk"].derive(
+        lambda input, k, sorted=True: topk(input, k), canonical=_ranked_topk(Arg(None), Arg(2, "sorted", default=True))
+    ),
+    "topk": TORCH["topk"].derive(topk, canonical=_ranked_topk(Arg(2, "dim"), Arg(4, "sorted", default=True))),
+    "unique": TORCH["unique"].derive(unique, canonical=None),
+    "unique_with_pad": TORCH["unique"].derive(unique_with_pad, canonical=None, data_shaped=False),
 }

@@ -1,17 +1,15 @@
 """Creating, reshaping, joining and splitting."""
 
-import math
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bench_functions.api import Table
-from bench_functions.arguments import Arg
+from bench_functions.api import Api, Function, Kind, Table
+from bench_functions.arguments import Arg, axes, cast, plain, spread
 from bench_functions.constraints import indices_in_range, non_negative
-from bench_functions.mindspore_ops.rows import Function, axes, cast, like, plain, redefined, same, spread
+from bench_functions.pytorch import TORCH, redefined, same
 
 
 def arange(start: Any = 0, end: Any = None, step: Any = 1, *, dtype: torch.dtype | None = None) -> Tensor:
@@ -106,13 +104,17 @@ def _extended(input: Tensor, dim: int, before: int, after: int, mode: str) -> Te
     return input.index_select(dim, sources["replicate" if mode == "edge" else mode])
 
 
-def mirror_pad(input: Tensor, paddings: Any, mode: str) -> Tensor:
-    return pad(input, sum(reversed(plain(paddings)), ()), mode.lower())
+def _last_axis_first(pairs: Any) -> list[int]:
+    return [side for pair in reversed(plain(pairs)) for side in pair]
+
+
+def pad_by_axis(input: Tensor, paddings: Any, mode: str = "constant") -> Tensor:
+    return pad(input, _last_axis_first(paddings), mode.lower())
 
 
 def space_to_batch_nd(input: Tensor, block_size: Any, paddings: Any) -> Tensor:
     blocks = spread(block_size, len(paddings))
-    output = functional.pad(input, sum(reversed(plain(paddings)), ()))
+    output = pad_by_axis(input, paddings)
     for back, block in enumerate(reversed(blocks), 1):
         output = output.unflatten(-back, (-1, block)).movedim(-back, 0).flatten(0, 1)
     return output
@@ -122,7 +124,7 @@ def batch_to_space_nd(input: Tensor, block_shape: Any, crops: Any) -> Tensor:
     blocks = spread(block_shape, len(crops))
     for dim, block in enumerate(blocks, -len(blocks)):
         input = input.unflatten(0, (block, -1)).movedim(0, dim).flatten(dim - 1, dim)
-    return functional.pad(input, [-amount for pair in reversed(crops) for amount in pair])
+    return functional.pad(input, [-amount for amount in _last_axis_first(crops)])
 
 
 def reverse_sequence(input: Tensor, seq_lengths: Tensor, seq_dim: int, batch_dim: int = 0) -> Tensor:
@@ -143,15 +145,6 @@ def combinations(input: Tensor, r: int = 2, with_replacement: bool = False) -> T
     return chosen if len(chosen) else chosen.flatten()
 
 
-def _atleast(function: Function, inputs: Any) -> Any:
-    return function(inputs)
-
-
-def _ones_or_zeros(make: Function, size: Any, dtype: torch.dtype | None = None) -> Tensor:
-    return make(spread(size), dtype=dtype)
-
-
-_IDENTITY = like("clone", lambda input: input.clone())
 _REVERSIBLE = indices_in_range(
     Arg(1, "seq_lengths"), lambda call: call.get(0, "input").shape[call.get(2, "seq_dim", default=0)] + 1
 )
@@ -163,11 +156,11 @@ TABLE: Table = {
         ones_like pixel_shuffle pixel_unshuffle ravel rot90 row_stack select_scatter slice_scatter stack swapaxes
         swapdims t tril tril_indices triu triu_indices unbind unsqueeze vstack zeros_like"""
     ),
-    **{
-        name: like(name, partial(_atleast, getattr(torch, name))) for name in ("atleast_1d", "atleast_2d", "atleast_3d")
-    },
     **redefined(
         arange=arange,
+        atleast_1d=lambda inputs: torch.atleast_1d(inputs),
+        atleast_2d=lambda inputs: torch.atleast_2d(inputs),
+        atleast_3d=lambda inputs: torch.atleast_3d(inputs),
         bartlett_window=_window(torch.bartlett_window, None),
         blackman_window=_window(torch.blackman_window, None),
         broadcast_to=broadcast_to,
@@ -189,7 +182,7 @@ TABLE: Table = {
         linspace=linspace,
         logspace=logspace,
         meshgrid=lambda *inputs, indexing="xy": torch.meshgrid(*inputs, indexing=indexing),
-        ones=partial(_ones_or_zeros, torch.ones),
+        ones=lambda size, dtype=None: torch.ones(spread(size), dtype=dtype),
         pad=pad,
         permute=transpose,
         range=lambda start, end, step, maxlen=None: arange(start, end, step),
@@ -207,33 +200,36 @@ TABLE: Table = {
         ),
         view_as=lambda input, other: input.reshape(other.shape),
         vsplit=lambda input, indices_or_sections: input.tensor_split(indices_or_sections, 0),
-        zeros=partial(_ones_or_zeros, torch.zeros),
+        zeros=lambda size, dtype=None: torch.zeros(spread(size), dtype=dtype),
     ),
-    "batch_to_space_nd": like("permute", batch_to_space_nd),
-    "cast": like("type_as", lambda input, dtype: torch.as_tensor(input, dtype=_widest(input)).to(dtype)),
-    "deepcopy": _IDENTITY,
-    "dyn_shape": like("numel", lambda input: torch.tensor(input.shape, dtype=torch.int64, device=input.device)),
-    "expand_dims": like("unsqueeze"),
-    "fill": like("full", lambda type, shape, value: full(shape, value, dtype=type)),
-    "fills": like("full_like", lambda input, value: full_like(input, value)),
-    "identity": _IDENTITY,
-    "is_tensor": like("numel", lambda obj: isinstance(obj, Tensor)),
-    "mirror_pad": like("pad", mirror_pad),
-    "one_hot": like("one_hot", one_hot, constrain=None),
-    "padding": like("pad", lambda input, pad_dim_size=8: functional.pad(input, (0, pad_dim_size - 1))),
-    "rank": like("numel", lambda input: input.ndim),
-    "repeat_elements": like("tile", lambda input, rep, dim=0: input.repeat_interleave(rep, dim)),
-    "reverse": like("flip", lambda input, dims: input.flip(spread(dims))),
-    "reverse_sequence": like("flip", reverse_sequence, constrain=_REVERSIBLE),
-    "scalar_cast": like("numel", lambda input, input_y: torch.tensor(plain(input), dtype=input_y).item()),
-    "scalar_to_tensor": like("full", lambda input, dtype=torch.float32: full((), input, dtype=dtype)),
-    "sequence_mask": like("lt", sequence_mask, constrain=non_negative(Arg(0, "lengths")), data_shaped=True),
-    "shape": like("numel", lambda input: tuple(input.shape)),
-    "size": like("numel", lambda input: math.prod(input.shape)),
-    "space_to_batch_nd": like("permute", space_to_batch_nd),
-    "stop_gradient": like("clone", lambda value: value.detach() if isinstance(value, Tensor) else value),
-    "tuple_to_array": like(
-        "full", lambda input: torch.tensor(plain(input), dtype=torch.int32 if type(input[0]) is int else torch.float32)
+    "batch_to_space_nd": Api(batch_to_space_nd, Kind.EXACT),
+    "cast": Api(lambda input, dtype: torch.as_tensor(input, dtype=_widest(input)).to(dtype), Kind.EXACT, casts=True),
+    "deepcopy": TORCH["clone"],
+    "dyn_shape": Api(lambda input: torch.tensor(input.shape, dtype=torch.int64, device=input.device), Kind.EXACT),
+    "expand_dims": TORCH["unsqueeze"],
+    "fill": Api(lambda type, shape, value: full(shape, value, dtype=type), Kind.EXACT),
+    "fills": Api(lambda input, value: full_like(input, value), Kind.EXACT),
+    "identity": TORCH["clone"],
+    "is_tensor": Api(lambda obj: isinstance(obj, Tensor), Kind.EXACT),
+    "mirror_pad": TORCH["pad"].derive(pad_by_axis),
+    "one_hot": TORCH["one_hot"].derive(one_hot, constrain=None),
+    "padding": TORCH["pad"].derive(lambda input, pad_dim_size=8: functional.pad(input, (0, pad_dim_size - 1))),
+    "rank": Api(lambda input: input.ndim, Kind.EXACT),
+    "repeat_elements": Api(
+        lambda input, rep, dim=0: input.repeat_interleave(rep, dim), Kind.EXACT, gradient=Kind.SUMMING
     ),
-    "unstack": like("unbind"),
+    "reverse": TORCH["flip"].derive(lambda input, dims: input.flip(spread(dims))),
+    "reverse_sequence": Api(reverse_sequence, Kind.EXACT, constrain=_REVERSIBLE),
+    "scalar_cast": Api(lambda input, input_y: torch.tensor(plain(input), dtype=input_y).item(), Kind.EXACT),
+    "scalar_to_tensor": Api(lambda input, dtype=torch.float32: full((), input, dtype=dtype), Kind.EXACT),
+    "sequence_mask": Api(sequence_mask, Kind.EXACT, constrain=non_negative(Arg(0, "lengths")), data_shaped=True),
+    "shape": Api(lambda input: tuple(input.shape), Kind.EXACT),
+    "size": Api(lambda input: input.numel(), Kind.EXACT),
+    "space_to_batch_nd": Api(space_to_batch_nd, Kind.EXACT),
+    "stop_gradient": Api(lambda value: value.detach() if isinstance(value, Tensor) else value, Kind.EXACT),
+    "tuple_to_array": Api(
+        lambda input: torch.tensor(plain(input), dtype=torch.int32 if type(input[0]) is int else torch.float32),
+        Kind.EXACT,
+    ),
+    "unstack": TORCH["unbind"],
 }

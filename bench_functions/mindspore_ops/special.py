@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, special
 
-from bench_functions.mindspore_ops.rows import Function
+from bench_functions.api import Function
 
 _EULER = 0.5772156649015329
 _SERIES_LIMIT = 12  # where the power series and the asymptotic one are both good to 1e-10
+_POWER_TERMS, _ASYMPTOTIC_TERMS = 36, 24  # after which, at that limit, the terms vanish or grow again
+_DIFFERENCE_STEP = 1e-5  # near the cube root of eps, where truncation and rounding balance
 
 
 def _with_slopes(function: Function, *slopes: Function) -> Function:
@@ -33,7 +35,7 @@ def _cylinder(order: int, x: Tensor) -> tuple[Tensor, Tensor]:
     near = x.clamp(max=_SERIES_LIMIT)
     term = near / 2 if order else torch.ones_like(near)
     first, weighted, harmonic = term, term * order, float(order)
-    for k in range(1, 36):
+    for k in range(1, _POWER_TERMS):
         term = term * near.square() / (-4 * k * (k + order))
         harmonic += 1 / k + 1 / (k + order)
         first, weighted = first + term, weighted + term * harmonic
@@ -41,7 +43,7 @@ def _cylinder(order: int, x: Tensor) -> tuple[Tensor, Tensor]:
 
     far = x.clamp(min=_SERIES_LIMIT)
     hankel = term = (2 / (math.pi * far)).sqrt() * torch.exp(1j * (far - (2 * order + 1) * math.pi / 4))
-    for k in range(1, 24):
+    for k in range(1, _ASYMPTOTIC_TERMS):
         term = term * (1j * (4 * order**2 - (2 * k - 1) ** 2) / (8 * k)) / far
         hankel = hankel + term
     return first.where(x < _SERIES_LIMIT, hankel.real), second.where(x < _SERIES_LIMIT, hankel.imag)
@@ -71,7 +73,7 @@ def polygamma(n: int, input: Tensor) -> Tensor:
 def _by_shape(a: Tensor, x: Tensor) -> Tensor:
     """The derivative of igamma by `a` has no closed form. Differences of the smaller tail keep their digits."""
     dtype, a, x = a.dtype, a.double(), x.double()
-    step = 1e-5 * torch.minimum(a, a.sqrt())
+    step = _DIFFERENCE_STEP * torch.minimum(a, a.sqrt())
     lower, upper = (tail(a + step, x) - tail(a - step, x) for tail in (torch.igamma, torch.igammac))
     return (torch.where(x < a, lower, -upper) / (2 * step)).to(dtype)
 

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bench_functions.api import Table, Unsupported
-from bench_functions.arguments import Arg
+from bench_functions.api import Api, Kind, Table, Unsupported
+from bench_functions.arguments import Arg, beside
 from bench_functions.constraints import Constraint, all_of, indices_in_range, mapped, size_along
-from bench_functions.mindspore_ops.rows import beside, like
 
 
 def _centres_and_sizes(boxes: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,10 +35,11 @@ def bounding_box_decode(
 ) -> Tensor:
     deltas = deltas * beside(deltas, stds) + beside(deltas, means)
     centre, size = _centres_and_sizes(anchor_box)
+    height, width = max_shape
     limit = abs(math.log(wh_ratio_clip))
     centre, reach = centre + size * deltas[..., :2], (size * deltas[..., 2:].clamp(-limit, limit).exp() - 1) / 2
     boxes = torch.cat([centre - reach, centre + reach], -1)
-    return boxes.clamp(min=0).minimum(beside(boxes, max_shape[::-1] * 2))
+    return boxes.clamp(min=0).minimum(beside(boxes, (width, height, width, height)))
 
 
 def check_valid(bboxes: Tensor, img_metas: Tensor) -> Tensor:
@@ -114,15 +114,16 @@ _ANCHORS = Arg(0, "anchor_box", "anchor_boxes", "bboxes")
 _BOTH = _upright(_ANCHORS, Arg(1, "gt_boxes", "groundtruth_box"))
 
 TABLE: Table = {
-    "bounding_box_decode": like("lerp", bounding_box_decode, constrain=_upright(_ANCHORS)),
-    "bounding_box_encode": like("lerp", bounding_box_encode, constrain=_BOTH),
-    "check_valid": like("isfinite", check_valid, constrain=_upright(_ANCHORS)),
-    "crop_and_resize": like(
-        "grid_sample",
+    "bounding_box_decode": Api(bounding_box_decode, Kind.ROWWISE, constrain=_upright(_ANCHORS)),
+    "bounding_box_encode": Api(bounding_box_encode, Kind.ROWWISE, constrain=_BOTH),
+    "check_valid": Api(check_valid, Kind.EXACT, constrain=_upright(_ANCHORS)),
+    "crop_and_resize": Api(
         crop_and_resize,
+        Kind.SUMMING,
+        composite=True,
         constrain=indices_in_range(Arg(2, "box_indices"), size_along(0, Arg(0, "image"))),
         steps=True,
     ),
-    "deformable_conv2d": like("grid_sample", deformable_conv2d),
-    "iou": like("lerp", iou, constrain=_BOTH),
+    "deformable_conv2d": Api(deformable_conv2d, Kind.SUMMING, composite=True),
+    "iou": Api(iou, Kind.ROWWISE, constrain=_BOTH),
 }

@@ -15,22 +15,7 @@ Attributes = dict[str, Any]
 Outputs = Sequence[Recorded]
 # Given a call's arguments and its recorded outputs, the attributes that may have led to them, the likeliest first.
 Candidates = Callable[[Arguments, Outputs], Iterable[Attributes]]
-MOST_GUESSES = 64
-
-
-def bound(row: Api, bind: Callable[..., Sequence[Any]]) -> Api:
-    """A function's row for a Primitive. `bind` turns the Primitive's call into the function's arguments."""
-
-    def hook(function: Any) -> Any:
-        return function and (lambda given, more: function(Arguments(list(bind(*given.args, **given.kwargs))), more))
-
-    return replace(
-        row,
-        reference=lambda *args, **kwargs: row.reference(*bind(*args, **kwargs)),
-        constrain=hook(row.constrain),
-        canonical=hook(row.canonical),
-        restore=None,
-    )
+MOST_GUESSES = 64  # each costs a run of the bench
 
 
 def _fits(row: Api, arguments: Arguments, recorded: Outputs) -> bool:
@@ -80,7 +65,7 @@ def inferred(
                 guess = Guess(rank, holds_all and (reading.guess is None or reading.guess.complete), telling)
                 yield replace(reading, note=note, guess=guess, unlikely=unlikely(attributes))
 
-    return replace(row, restore=restore)
+    return row.derive(restore=restore)
 
 
 def guessed(row: Api, name: str, *values: Any, complete: bool = False, **how: Any) -> Api:

@@ -11,9 +11,10 @@ from bench_functions.api import Arguments
 from bench_functions.arguments import tensors, widened
 from bench_functions.primitives.attributes import Attributes, Outputs
 
-_LARGEST_USUAL_EPSILON = 1.1e-3
-_LARGEST_EPSILON = 1.0
-_TRIAL_EPSILON = 1e-3
+_LARGEST_USUAL_EPSILON = 1.1e-3  # TensorFlow's 1e-3, with room for the fit's error
+_LARGEST_EPSILON = 1.0  # no layer is built with more
+_TRIAL_EPSILON = 1e-3  # any value that moves the output well beyond float64's rounding
+_NO_EPSILON, _ALL_EPSILON = 1e-30, 1e200  # which leave the variance alone, and only the shift
 _MOST_FITTED = 1 << 16  # elements of each output
 
 
@@ -31,13 +32,13 @@ def fitted_epsilons(norm: Callable[..., Any], arguments: Arguments, outputs: Out
     if (recorded := outputs[at].values) is None:
         return
     wide = arguments.with_tensors([widened(tensor) for tensor in arguments.tensors])
-    stride = recorded.numel() // _MOST_FITTED | 1
+    stride = (recorded.numel() // _MOST_FITTED) | 1  # odd, so that it does not keep to one column
 
     def run(epsilon: float) -> Tensor:
         return tensors(norm(*wide.args, **wide.kwargs, epsilon=epsilon))[at].reshape(-1)[::stride]
 
-    seen, shift = widened(recorded.reshape(-1)[::stride]), run(1e200)
-    without, with_trial = run(1e-30) - shift, run(_TRIAL_EPSILON) - shift
+    seen, shift = widened(recorded.reshape(-1)[::stride]), run(_ALL_EPSILON)
+    without, with_trial = run(_NO_EPSILON) - shift, run(_TRIAL_EPSILON) - shift
     if without.shape != seen.shape:
         return
     trial_growth = (without / with_trial) ** 2 - 1

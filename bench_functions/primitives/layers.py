@@ -3,7 +3,6 @@
 import math
 import pkgutil
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -12,24 +11,28 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bench_functions.adapters import respelled
 from bench_functions.api import Api, Arguments, Draw, Kind, Randomness, Reading, Table
-from bench_functions.arguments import Arg
+from bench_functions.arguments import Arg, at_least_single, plain
 from bench_functions.canonical import only
 from bench_functions.constraints import class_targets, non_negative, normalised
 from bench_functions.fusion import attention_rows, experts, norms, optimizers
 from bench_functions.fusion.attention_calls import unpack_bits
+from bench_functions.fusion.optimizers import optimizer
 from bench_functions.guesses import Guess
 from bench_functions.mindspore_ops.layers import batch_norm
-from bench_functions.mindspore_ops.rows import at_least_single, like, plain
-from bench_functions.mindspore_ops.variants import either
-from bench_functions.primitives.attributes import Attributes, Outputs, bound, guessed, inferred
+from bench_functions.primitives.attributes import Attributes, Outputs, guessed, inferred
 from bench_functions.primitives.fitting import fitted_epsilons, fitted_keep_prob, has_unusual_epsilon
-from bench_functions.primitives.plain import OPS
-from bench_functions.random_apis.dropout import Dropout
+from bench_functions.primitives.plain import FUNCTIONAL
+from bench_functions.pytorch import TORCH
+from bench_functions.random_apis.dropout import Dropout, mask_bytes
 from bench_functions.random_apis.significance import rate_differs, resolution
+from bench_functions.variants import either
 
 _USUAL_EPSILON = 1e-5
-_KEEP_PROBS = (0.9, 0.5, 0.8, 0.95)
+_KEEP_PROBS = (0.9, 0.5, 0.8, 0.95)  # the commonest first
+_HEAD_SIZES = (128, 64, 32, 16)
+_COMPRESSED_MASK = (2048, 2048)  # the triangle that Ascend takes for a causal mask of any length
 
 
 def _batch_norm(
@@ -124,14 +127,15 @@ def _dropout(function: Any, mask_axes: int | None = None) -> Api:
 
 
 def _mask_bits(shape: Any, keep_prob: Any, **_: Any) -> Tensor:
-    """A bit for each element, in whole groups of 128."""
-    kept = torch.rand(math.ceil(math.prod(plain(shape)) / 128) * 16, 8) < float(keep_prob)
+    kept = torch.rand(mask_bytes(math.prod(plain(shape))), 8) < float(keep_prob)
     return (kept * 2 ** torch.arange(8)).sum(1).to(torch.uint8)
 
 
 def _bit_rate(draw: Draw) -> str | None:
     shape, keep_prob = draw.arguments.args
-    bits = unpack_bits(draw.outputs[0])[: math.prod(plain(shape)) // 8 * 8]
+    bits = unpack_bits(draw.outputs[0])[
+        : math.prod(plain(shape)) // 8 * 8
+    ]  # whole bytes, whatever the order of their bits
     kept, slack = int(bits.count_nonzero()), resolution(torch.as_tensor(keep_prob).dtype)
     wrong = rate_differs(kept, len(bits), float(keep_prob), slack)
     return f"{kept} of {len(bits)} bits are set, where keep_prob is {float(keep_prob):.3g}" if wrong else None
@@ -154,11 +158,11 @@ def _attention_attributes(arguments: Arguments, outputs: Outputs) -> Iterator[At
     for layout in layouts:
         size = query[-1] // heads if "H" in layout else query[-1]
         keys = key[{"BNSD": 2, "SBH": 0}.get(layout, 1)]
-        token = mask is not None and mask.shape == (2048, 2048) and (packed or (length, keys) != (2048, 2048))
+        compressed = mask is not None and mask.shape == _COMPRESSED_MASK and (packed or (length, keys) != mask.shape)
         # A bias may be added before or after scaling, which at a scale of 1 is the same.
         scales = (size**-0.5, 1.0) if arguments.get(3, "real_shift") is None else (1.0, size**-0.5)
         keep_probs = (1.0,) if arguments.get(4, "drop_mask") is None else _KEEP_PROBS
-        for scale, mode, keep_prob in product(scales, (3, 2) if token else (0,), keep_probs):
+        for scale, mode, keep_prob in product(scales, (3, 2) if compressed else (0,), keep_probs):
             yield {
                 "head_num": heads,
                 "input_layout": layout,
@@ -173,11 +177,10 @@ def _inference_attributes(arguments: Arguments, _: Outputs) -> Iterator[Attribut
     query, key = arguments.get(0, "query").shape, arguments.get(1, "key")
     key = (key if isinstance(key, Tensor) else key[0]).shape
     heads = [(query[1], key[1], query[3])] if len(query) == 4 else []
-    heads += [
-        (query[2] // d, key[2] // d, d)
-        for d in (128, 64, 32, 16)
-        if len(query) == 3 and not (query[2] % d or key[2] % d)
-    ]
+    if len(query) == 3:
+        heads = [
+            (query[2] // size, key[2] // size, size) for size in _HEAD_SIZES if not (query[2] % size or key[2] % size)
+        ]
     for count, key_count, size in heads:
         layout = "BNSD" if len(query) == 4 else "BSH"
         yield {"num_heads": count, "num_key_value_heads": key_count, "input_layout": layout, "scale_value": size**-0.5}
@@ -185,8 +188,9 @@ def _inference_attributes(arguments: Arguments, _: Outputs) -> Iterator[Attribut
 
 def _group_attributes(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
     group_types = (-1,) if arguments.get(7, "group_list") is None else (0, 2)
+    split_item = 3 if len(outputs) == 1 else 0  # one joined output, or one for each group
     for group_type, a, b in product(group_types, (False, True), (False, True)):
-        yield {"split_item": 3 * (len(outputs) == 1), "group_type": group_type, "transpose_a": a, "transpose_b": b}
+        yield {"split_item": split_item, "group_type": group_type, "transpose_a": a, "transpose_b": b}
 
 
 def _adam(var: Tensor, m: Tensor, v: Tensor, *args: Any, use_nesterov: bool = False, **_: Any) -> Any:
@@ -208,9 +212,6 @@ def _sgd(
     return var - lr * step.where(momentum > 0, grad)
 
 
-_optimizer = partial(norms.rowwise, mutates=True, contiguous_only=True)
-
-
 def _adam_step(name: str, reference: Any) -> Api:
     """The CPU kernels update the state and leave their outputs unwritten, so a replay reads the state."""
 
@@ -221,62 +222,53 @@ def _adam_step(name: str, reference: Any) -> Api:
     def restore(arguments: Arguments, _: Outputs) -> list[Reading]:
         return [Reading(arguments, "the outputs are taken to be the updated state", Guess(telling=True))]
 
-    return _optimizer(reference, constrain=non_negative(Arg(2, "v")), path=on_device, restore=restore)
+    return optimizer(reference, constrain=non_negative(Arg(2, "v")), path=on_device, restore=restore)
 
 
 _attention = partial(inferred, complete=False, telling=True)
-_SAVING_RSTD = like("layer_norm", _layer_norm, statistics=(1, 2))
+_SAVING_RSTD = TORCH["layer_norm"].derive(_layer_norm, statistics=(1, 2))
 _LAYER_NORM = _norm(
     either(
         _SAVING_RSTD,
-        replace(_SAVING_RSTD, reference=partial(_layer_norm, saves_variance=True)),
+        _SAVING_RSTD.derive(partial(_layer_norm, saves_variance=True)),
         lambda _: True,
         "the third output is the variance",
     ),
     "epsilon",
     _layer_norm_settings,
 )
-_BATCH_NORM = like(
-    "batch_norm", _batch_norm, canonical=only(0), constrain=non_negative(Arg(4)), mutates=True, restore=None
-)
+_BATCH_NORM = TORCH["batch_norm"].derive(_batch_norm, canonical=only(0), constrain=non_negative(Arg(4)), mutates=True)
 
 TABLE: Table = {
     "BatchNorm": _norm(_BATCH_NORM, "is_training", _batch_norm_settings),
     "LayerNorm": _LAYER_NORM,
     "LayerNormV3": _LAYER_NORM,
-    "LayerNormExt": like("layer_norm", canonical=only(0)),
+    "LayerNormExt": TORCH["layer_norm"].derive(canonical=only(0)),
     "RmsNorm": _norm(norms.RMS_NORM, "epsilon", lambda *_: [{}], at=1),
-    "SoftmaxCrossEntropyWithLogits": like(
-        "cross_entropy", _softmax_cross_entropy, constrain=normalised(Arg(1, "labels")), restore=None
+    "SoftmaxCrossEntropyWithLogits": TORCH["cross_entropy"].derive(
+        _softmax_cross_entropy, constrain=normalised(Arg(1, "labels"))
     ),
     "SparseSoftmaxCrossEntropyWithLogits": inferred(
-        like("cross_entropy", _sparse_cross_entropy, constrain=class_targets(), restore=None),
+        TORCH["cross_entropy"].derive(_sparse_cross_entropy, constrain=class_targets()),
         "is_grad",
         lambda _, outputs: [{"is_grad": len(outputs[0].shape) == 2}],
     ),
-    "NLLLoss": _loss(like("nll_loss", _nll_loss, canonical=only(0), constrain=class_targets()), complete=False),
-    "BinaryCrossEntropy": _loss(
-        bound(OPS["binary_cross_entropy"], lambda x, y, weight=None, reduction="mean": (x, y, weight, reduction))
-    ),
+    "NLLLoss": _loss(TORCH["nll_loss"].derive(_nll_loss, canonical=only(0), constrain=class_targets()), complete=False),
+    "BinaryCrossEntropy": _loss(FUNCTIONAL["binary_cross_entropy"].derive(restore=None)),
     "BCEWithLogitsLoss": _loss(
-        bound(
-            OPS["binary_cross_entropy_with_logits"],
-            lambda x, y, weight=None, posWeight=None, reduction="mean": (x, y, weight, posWeight, reduction),
-        )
+        respelled(FUNCTIONAL["binary_cross_entropy_with_logits"], "*args, posWeight as pos_weight")
     ),
-    "SmoothL1Loss": _loss(
-        bound(OPS["smooth_l1_loss"], lambda x, y, beta=1.0, reduction="none": (x, y, beta, reduction)), complete=False
-    ),
+    "SmoothL1Loss": _loss(FUNCTIONAL["smooth_l1_loss"], complete=False),
     "Dropout": _dropout(functional.dropout),
     "Dropout2D": _dropout(functional.dropout2d, 2),
     "Dropout3D": _dropout(functional.dropout3d, 2),
     "DropoutGenMask": Api(_mask_bits, Kind.RANDOM, randomness=Randomness(_bit_rate)),
-    "FlashAttentionScore": _attention(attention_rows.FLASH_PRIMITIVE.api(), "head_num", _attention_attributes),
-    "PromptFlashAttention": _attention(attention_rows.PROMPT.api(), "num_heads", _inference_attributes),
+    "FlashAttentionScore": _attention(attention_rows.FLASH_PRIMITIVE, "head_num", _attention_attributes),
+    "PromptFlashAttention": _attention(attention_rows.PROMPT, "num_heads", _inference_attributes),
     "IncreFlashAttention": _attention(attention_rows.INCREMENTAL_PRIMITIVE, "num_heads", _inference_attributes),
     "GroupedMatmul": inferred(experts.GROUPED_MATMUL, "split_item", _group_attributes, tried=True),
     "Adam": guessed(_adam_step("Adam", _adam), "use_nesterov", False, True, telling=True),
     "AdamWeightDecay": _adam_step("AdamWeightDecay", optimizers.adam_weight_decay),
-    "ApplyMomentum": guessed(_optimizer(_momentum), "use_nesterov", False, True, complete=True),
-    "SGD": guessed(_optimizer(_sgd), "nesterov", False, True, telling=True),
+    "ApplyMomentum": guessed(optimizer(_momentum), "use_nesterov", False, True, complete=True),
+    "SGD": guessed(optimizer(_sgd), "nesterov", False, True, telling=True),
 }

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from bench_functions.api import Arguments, Reading, Table, Unsupported
 from bench_functions.guesses import Guess
-from bench_functions.mindspore_ops.rows import like, plain
-from bench_functions.mindspore_ops.shapes import pad
+from bench_functions.mindspore_ops.shapes import pad, pad_by_axis
 from bench_functions.primitives.attributes import Attributes, Outputs, guessed, inferred
+from bench_functions.pytorch import TORCH
 
 
 def _growth(arguments: Arguments, outputs: Outputs) -> list[int]:
@@ -20,14 +20,10 @@ def _growth(arguments: Arguments, outputs: Outputs) -> list[int]:
 
 def _paddings(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
     sides = [
-        dict.fromkeys((before, total - before) for before in (total // 2, 0, total, -(-total // 2)))
+        dict.fromkeys((before, total - before) for before in (total // 2, 0, total, total - total // 2))
         for total in _growth(arguments, outputs)
     ]
     return ({"paddings": paddings} for paddings in product(*sides))
-
-
-def _by_axis(x: Tensor, paddings: Any, mode: str = "constant") -> Tensor:
-    return pad(x, [side for pair in reversed(plain(paddings)) for side in pair], mode.lower())
 
 
 def _last_axis_first(
@@ -35,7 +31,7 @@ def _last_axis_first(
 ) -> Tensor:
     if not paddings_contiguous:
         raise Unsupported("paddings that list every beginning before every end are not covered")
-    return pad(x, paddings, "replicate" if mode == "edge" else mode, constant_value)
+    return pad(x, paddings, mode, constant_value)
 
 
 def _with_fitting_amounts(arguments: Arguments, outputs: Outputs) -> list[Reading]:
@@ -51,8 +47,10 @@ def _with_fitting_amounts(arguments: Arguments, outputs: Outputs) -> list[Readin
     return [Reading(replace(arguments, args=[x, even, *rest]), "each axis is padded evenly", Guess())]
 
 
-_MIRROR = like("pad", lambda x, paddings, mode="REFLECT": _by_axis(x, paddings, mode), restore=_with_fitting_amounts)
-_ANY_MODE = like("pad", _last_axis_first, restore=_with_fitting_amounts)
+_MIRROR = TORCH["pad"].derive(
+    lambda x, paddings, mode="REFLECT": pad_by_axis(x, paddings, mode), restore=_with_fitting_amounts
+)
+_ANY_MODE = TORCH["pad"].derive(_last_axis_first, restore=_with_fitting_amounts)
 
 
 def _modes(arguments: Arguments, _: Outputs) -> list[Attributes]:
@@ -61,7 +59,7 @@ def _modes(arguments: Arguments, _: Outputs) -> list[Attributes]:
 
 
 TABLE: Table = {
-    "Pad": inferred(like("pad", _by_axis, restore=None), "paddings", _paddings, complete=False),
+    "Pad": inferred(TORCH["pad"].derive(pad_by_axis), "paddings", _paddings, complete=False),
     "MirrorPad": guessed(_MIRROR, "mode", "REFLECT", "SYMMETRIC"),
     "PadV3": inferred(_ANY_MODE, "mode", _modes, complete=False),
 }

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -11,15 +10,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bench_functions.adapters import adapted, converted
 from bench_functions.api import Api, Arguments, Table
-from bench_functions.mindspore_ops.layers import avg_pool, conv
-from bench_functions.mindspore_ops.rows import like, plain, spread
-from bench_functions.primitives.attributes import Attributes, Outputs, bound, inferred
-from bench_functions.primitives.plain import OPS
+from bench_functions.arguments import Arg, plain, spread
+from bench_functions.mindspore_ops.layers import avg_pool, conv, padded, same_padding
+from bench_functions.primitives.attributes import Attributes, Outputs, inferred
+from bench_functions.pytorch import TORCH
 
-_DILATIONS = (1, 2, 3, 4, 6, 8, 12, 16, 18, 24, 36)
-_LARGEST_POOL = 16
+# What is searched, the likeliest first.
+_DILATIONS = (1, 2, 3, 4, 6, 8, 12, 16, 18, 24, 36)  # up to those of DeepLab
 _PADDINGS = ("half", "same", 0, "causal", 1, 2, 3, "full")
+_LARGEST_POOL, _LARGEST_STRIDE = 16, 8
+_ALIKE_FIRST, _MIXED_PER_AXIS = 16, 3  # so that both sorts are among the guesses that are tried
 
 
 class Window(NamedTuple):
@@ -32,17 +34,12 @@ class Window(NamedTuple):
     after: int
 
 
-def _same_padding(size: int, span: int, stride: int) -> tuple[int, int]:
-    total = max((math.ceil(size / stride) - 1) * stride + span - size, 0)
-    return total // 2, total - total // 2
-
-
 def _window(size: int, result: int, kernel: int, stride: int, dilation: int, padding: Any) -> Window | None:
     if size == result == 1 and kernel == 1:  # the axis that a 1-d or 2-d layer adds
         return Window(1, 1, 1, 0, 0)
     span = dilation * (kernel - 1) + 1
     amount = {"half": span // 2, "full": span - 1}.get(padding, padding)
-    sides = {"same": _same_padding(size, span, stride), "causal": (span - 1, 0)}.get(padding, (amount, amount))
+    sides = {"same": same_padding(size, span, stride), "causal": (span - 1, 0)}.get(padding, (amount, amount))
     fits = (size + sum(sides) - span) // stride + 1 == result and max(sides) < max(span, 2)
     return Window(kernel, stride, dilation if kernel > 1 else 1, *sides) if fits else None
 
@@ -54,24 +51,24 @@ def _fitting(sizes: Sequence[int], results: Sequence[int], options: list[list[tu
         for size, result, choices in zip(sizes, results, options, strict=True)
     ]
     alike = [windows for windows in zip(*by_axis, strict=True) if all(windows)]
-    mixed = product(*(list(dict.fromkeys(filter(None, windows)))[:3] for windows in by_axis))
+    mixed = product(*(list(dict.fromkeys(filter(None, windows)))[:_MIXED_PER_AXIS] for windows in by_axis))
     seen = set()
-    for windows in (*alike[:16], *mixed, *alike[16:]):
-        if (
-            key := tuple(w._replace(stride=1) if n == 1 else w for w, n in zip(windows, results, strict=True))
-        ) not in seen:
+    for windows in (*alike[:_ALIKE_FIRST], *mixed, *alike[_ALIKE_FIRST:]):
+        # A lone window has no stride.
+        key = tuple(w._replace(stride=1) if count == 1 else w for w, count in zip(windows, results, strict=True))
+        if key not in seen:
             seen.add(key)
             yield windows
 
 
 def _strides(sizes: Sequence[int], results: Sequence[int]) -> list[int]:
     ratio = max(size / max(result, 1) for size, result in zip(sizes, results, strict=True))
-    return sorted({*range(1, 9), round(ratio) or 1}, key=lambda stride: abs(math.log(stride / ratio)))
+    return sorted({*range(1, _LARGEST_STRIDE + 1), round(ratio) or 1}, key=lambda stride: abs(math.log(stride / ratio)))
 
 
 def _padding(windows: Sequence[Window], sizes: Sequence[int]) -> tuple[str, Any]:
     sides = [(window.before, window.after) for window in windows]
-    same = [_same_padding(n, w.dilation * (w.kernel - 1) + 1, w.stride) for w, n in zip(windows, sizes, strict=True)]
+    same = [same_padding(n, w.dilation * (w.kernel - 1) + 1, w.stride) for w, n in zip(windows, sizes, strict=True)]
     if not any(map(any, sides)):
         return "valid", 0
     return ("same", 0) if sides == same else ("pad", tuple(side for pair in sides for side in pair))
@@ -173,7 +170,7 @@ def _pool_3d_attributes(pad_name: str, counts: Sequence[Attributes]) -> Any:
     def guess(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
         for windows in _poolings(arguments, outputs, (0, 1, "half", "same")):
             kernel, strides, *_ = zip(*windows, strict=True)
-            pad = tuple(side for window in windows for side in window[3:])
+            pad = tuple(side for window in windows for side in (window.before, window.after))
             mode = "valid" if not any(pad) else "pad" if pad[::2] == pad[1::2] else "same"
             for count in counts if any(pad) else counts[:1]:
                 padding = {"pad_mode": mode, pad_name: pad if mode == "pad" else 0}
@@ -188,7 +185,7 @@ def _geometry(x: Tensor, kernel_size: Any, strides: Any, pad_mode: str, pad: Any
     if pad_mode.lower() != "same":
         return kernel, strides, spread(pad, 2 * rank)
     axes = zip(x.shape[2:], kernel, strides, strict=True)
-    return kernel, strides, tuple(side for axis in axes for side in _same_padding(*axis))
+    return kernel, strides, tuple(side for axis in axes for side in same_padding(*axis))
 
 
 def _max_pool(
@@ -197,11 +194,8 @@ def _max_pool(
     if others.pop("data_format", "") == "NHWC":
         return _max_pool(x.movedim(-1, 1), kernel_size, strides, pad_mode).movedim(1, -1)
     kernel, strides, sides = _geometry(x, kernel_size, strides, pad_mode, pad_list)
-    last_first = [side for at in range(len(sides), 0, -2) for side in sides[at - 2 : at]]
     pool = getattr(functional, f"max_pool{len(kernel)}d")
-    return pool(
-        functional.pad(x, last_first, value=-math.inf), kernel, strides, ceil_mode=bool(others.get("ceil_mode"))
-    )
+    return pool(padded(x, sides, -math.inf), kernel, strides, ceil_mode=bool(others.get("ceil_mode")))
 
 
 def _average_pool(
@@ -215,13 +209,13 @@ def _average_pool(
 
 
 def _with_indices(x: Tensor, ksize: Any, strides: Any, pads: Any, dilation: Any = 1, **others: Any) -> tuple[Any, ...]:
-    sizes = (spread(size, 3)[-3:] for size in (ksize, strides, pads, dilation))
-    return x, *sizes, bool(others.get("ceil_mode")), True
+    ksize, strides, pads, dilation = (spread(size, 3)[-3:] for size in (ksize, strides, pads, dilation))
+    return functional.max_pool3d_with_indices(x, ksize, strides, pads, dilation, bool(others.get("ceil_mode")))
 
 
-def _adaptive(name: str, *more: Any) -> Api:
-    row = bound(OPS[name], lambda x, output_size: (x, plain(output_size), *more))
-    return inferred(row, "output_size", lambda _, outputs: [{"output_size": outputs[0].shape[-int(name[-2]) :]}])
+def _adaptive(name: str, rank: int) -> Api:
+    row = adapted(TORCH[name], converted(plain, Arg(1, "output_size")))
+    return inferred(row, "output_size", lambda _, outputs: [{"output_size": outputs[0].shape[-rank:]}])
 
 
 def _resize_bilinear(x: Tensor, size: Any, align_corners: bool = False, half_pixel_centers: bool = False) -> Tensor:
@@ -247,27 +241,29 @@ def _is_pointwise(attributes: Attributes) -> bool:
 _summing = partial(inferred, complete=False, telling=True)
 _selecting = partial(inferred, complete=False)
 _CORNERS = ((False, True), (True, False), (False, False))
-_CONVOLUTION = _summing(like("conv2d", _convolve), "kernel_size", _convolution_attributes, complete=_is_pointwise)
-_TRANSPOSED = _summing(like("conv_transpose2d", _convolve_transposed), "kernel_size", _transposed_attributes)
-_MAXIMUM = like("max_pool2d", _max_pool, canonical=None)
-_AVERAGE = like("avg_pool2d", _average_pool)
+_CONVOLUTION = _summing(
+    TORCH["conv2d"].derive(_convolve), "kernel_size", _convolution_attributes, complete=_is_pointwise
+)
+_TRANSPOSED = _summing(TORCH["conv_transpose2d"].derive(_convolve_transposed), "kernel_size", _transposed_attributes)
+_MAXIMUM = TORCH["max_pool2d"].derive(_max_pool, canonical=None)
+_AVERAGE = TORCH["avg_pool2d"].derive(_average_pool)
 _COUNTS = [{"count_include_pad": True}, {"count_include_pad": False}]
 
 TABLE: Table = {
     "Conv2D": _CONVOLUTION,
     "Conv3D": _CONVOLUTION,
     "Conv2DTranspose": _TRANSPOSED,
-    "Conv2DBackpropInput": replace(_TRANSPOSED, path="mindspore.ops.operations.nn_ops.Conv2DBackpropInput"),
+    "Conv2DBackpropInput": _TRANSPOSED.derive(path="mindspore.ops.operations.nn_ops.Conv2DBackpropInput"),
     "Conv3DTranspose": _summing(
-        like("conv_transpose3d", _convolve_transposed_3d), "kernel_size", _transposed_3d_attributes, tried=True
+        TORCH["conv_transpose3d"].derive(_convolve_transposed_3d), "kernel_size", _transposed_3d_attributes, tried=True
     ),
     "MaxPool": _selecting(_MAXIMUM, "kernel_size", _pool_attributes),
     "MaxPool3D": _selecting(_MAXIMUM, "kernel_size", _pool_3d_attributes("pad_list", [{}])),
-    "MaxPool3DWithArgmax": _selecting(bound(like("max_pool3d"), _with_indices), "ksize", _padded_pool_attributes),
+    "MaxPool3DWithArgmax": _selecting(TORCH["max_pool3d"].derive(_with_indices), "ksize", _padded_pool_attributes),
     "AvgPool": _summing(_AVERAGE, "kernel_size", _pool_attributes),
     "AvgPool3D": _summing(_AVERAGE, "kernel_size", _pool_3d_attributes("pad", _COUNTS)),
-    "AdaptiveAvgPool2D": _adaptive("adaptive_avg_pool2d"),
-    "AdaptiveAvgPool3D": _adaptive("adaptive_avg_pool3d"),
-    "AdaptiveMaxPool2D": _adaptive("adaptive_max_pool2d", True),
-    "ResizeBilinearV2": inferred(like("interpolate", _resize_bilinear, restore=None), "align_corners", _corners),
+    "AdaptiveAvgPool2D": _adaptive("adaptive_avg_pool2d", 2),
+    "AdaptiveAvgPool3D": _adaptive("adaptive_avg_pool3d", 3),
+    "AdaptiveMaxPool2D": _adaptive("adaptive_max_pool2d_with_indices", 2),
+    "ResizeBilinearV2": inferred(TORCH["interpolate"].derive(_resize_bilinear), "align_corners", _corners),
 }

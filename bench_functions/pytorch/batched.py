@@ -8,8 +8,8 @@ import torch
 from bench_functions.api import Arguments, Reading, Recorded
 from bench_functions.guesses import Guess
 
-_MOST_AXES = 8
-_MOST_READINGS = 4
+_MOST_AXES = 8  # the placements grow exponentially with them
+_MOST_READINGS = 4  # each costs a run of the bench
 
 
 def _placements(shape: Sequence[int], result: Sequence[int]) -> Iterator[tuple[int, ...]]:

@@ -9,7 +9,8 @@ from bench_functions import canonical, constraints
 from bench_functions.api import Arguments, Kind, Reading, Recorded, Table
 from bench_functions.arguments import LAST_DIM, OTHER, Arg
 from bench_functions.guesses import Guess
-from bench_functions.pytorch.rows import Rows, switched
+from bench_functions.pytorch.rows import Rows
+from bench_functions.variants import switched
 
 rows = Rows(torch, torch.Tensor)
 
@@ -78,7 +79,7 @@ def _has_tensor_repeats(arguments: Arguments) -> bool:
     return _REPEATS(arguments) is None or torch.is_tensor(_REPEATS(arguments))
 
 
-FACTS: Table = {
+TABLE: Table = {
     **rows.exact(" ".join((_VIEWS, _TESTS, _BITS, _SELECTIONS, _FACTORIES))),
     **rows.exact(_CASTS, casts=True),
     **rows.exact("to type", restore=_only_the_cast, casts=True),

@@ -14,7 +14,8 @@ from bench_functions.arguments import DIM, INDEX, INPUT, Arg, is_integer
 from bench_functions.canonical import uncontested
 from bench_functions.constraints import indices_in_range, size_along, unique_indices, when
 from bench_functions.guesses import Guess
-from bench_functions.pytorch.rows import Rows, switched
+from bench_functions.pytorch.rows import Rows
+from bench_functions.variants import switched
 
 rows = Rows(torch, torch.Tensor)
 
@@ -31,6 +32,13 @@ def _is_mask(item: Any) -> bool:
     return torch.is_tensor(item) and item.dtype in (torch.bool, torch.uint8)
 
 
+def axes_taken(item: Any) -> int:
+    """By one item of a subscript. An ellipsis takes those that the others leave."""
+    if _is_mask(item):
+        return item.ndim
+    return 0 if item is None or item is ... or isinstance(item, bool) else 1
+
+
 def _items(arguments: Arguments) -> Sequence[Any]:
     key = _KEY(arguments)
     return key if isinstance(key, (tuple, list)) else (key,)
@@ -39,10 +47,7 @@ def _items(arguments: Arguments) -> Sequence[Any]:
 def _index_tensors(arguments: Arguments) -> Iterator[tuple[Tensor, int]]:
     """Each integer tensor in a subscript, with the length of the axis that it indexes."""
     items, shape = _items(arguments), INPUT(arguments).shape
-    widths = [
-        item.ndim if _is_mask(item) else int(not (item is None or item is ... or isinstance(item, bool)))
-        for item in items
-    ]
+    widths = list(map(axes_taken, items))
     axis = 0
     for item, width in zip(items, widths, strict=True):
         if is_integer(item) and not _is_mask(item) and axis < len(shape):
@@ -113,7 +118,7 @@ def _selected(tensor: Tensor, arguments: Arguments) -> Tensor:
 _ADDS_UP: dict[str, Any] = {"kind": Kind.SUMMING, "canonical": None}
 _ALONG_DIM = indices_in_range(Arg(1, "indices"), size_along(Arg(2, "dim")))
 
-FACTS: Table = {
+TABLE: Table = {
     **rows.exact("gather index_select", gradient=Kind.SUMMING, constrain=_IN_RANGE),
     **rows.exact("take", gradient=Kind.SUMMING, constrain=_FLAT_IN_RANGE),
     **rows.exact("take_along_dim", gradient=Kind.SUMMING, constrain=_ALONG_DIM),
@@ -159,21 +164,20 @@ _GETITEM = rows.exact("__getitem__", gradient=Kind.SUMMING, constrain=_readable)
 
 def _reads(arguments: Arguments, recorded: Sequence[Recorded]) -> list[Reading]:
     if any(map(_is_mask, _items(arguments))):
-        return [Reading(arguments, api=replace(_GETITEM, data_shaped=True))]
+        return [Reading(arguments, api=_GETITEM.derive(data_shaped=True))]
     return _subscripts(arguments, recorded)
 
 
-FACTS["__getitem__"] = replace(_GETITEM, restore=_reads)
+TABLE["__getitem__"] = _GETITEM.derive(restore=_reads)
 
 
-def _aten_index(input: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    return input[tuple(slice(None) if index is None else index for index in indices)]
-
-
-def _aten_readable(arguments: Arguments, generator: Generator) -> None:
+def _aten_key(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
     """Here None stands for a whole axis."""
-    key = tuple(slice(None) if index is None else index for index in _items(arguments))
-    _readable(Arguments([INPUT(arguments), key]), generator)
+    return tuple(slice(None) if index is None else index for index in indices)
 
 
-ATEN_INDEX = replace(_GETITEM, reference=_aten_index, constrain=_aten_readable, data_shaped=True)
+ATEN_INDEX = _GETITEM.derive(
+    lambda input, indices: input[_aten_key(indices)],
+    constrain=lambda call, generator: _readable(Arguments([INPUT(call), _aten_key(_items(call))]), generator),
+    data_shaped=True,
+)

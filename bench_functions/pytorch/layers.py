@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from bench_functions import canonical, constraints
-from bench_functions.api import Api, Arguments, Kind, Table, Unsupported
-from bench_functions.arguments import Arg
+from bench_functions.api import Api, Kind, Table, Unsupported
+from bench_functions.arguments import Arg, at_least_single, by_channel
 from bench_functions.constraints import all_of, indices_in_range, non_negative, size_along
 from bench_functions.pytorch.nn import bag_offsets
 from bench_functions.pytorch.rows import Rows
@@ -18,30 +18,21 @@ rows = Rows(torch)
 # Synchronised batch norm has kernels only on accelerators.
 
 
-def _channels(vector: Tensor, like: Tensor) -> Tensor:
-    return vector.reshape(-1, *[1] * (like.ndim - 2))
-
-
 def _but_channels(tensor: Tensor) -> list[int]:
     return [0, *range(2, tensor.ndim)]
 
 
-def _accumulated(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 def batch_norm_stats(input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    variance, mean = torch.var_mean(_accumulated(input), _but_channels(input), correction=0)
+    variance, mean = torch.var_mean(at_least_single(input), _but_channels(input), correction=0)
     return mean, (variance + eps).rsqrt()
 
 
 def batch_norm_elemt(
-    input: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *args: Any, **kwargs: Any
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, invstd: Tensor, eps: float = 0.0
 ) -> Tensor:
-    rest = Arguments(list(args), kwargs)
-    result = (input - _channels(rest.get(0, "mean"), input)) * _channels(rest.get(1, "invstd"), input)
-    result = result if weight is None else result * _channels(weight, input)
-    return (result if bias is None else result + _channels(bias, input)).to(input.dtype)
+    result = (input - by_channel(mean, input)) * by_channel(invstd, input)
+    result = result if weight is None else result * by_channel(weight, input)
+    return (result if bias is None else result + by_channel(bias, input)).to(input.dtype)
 
 
 def batch_norm_gather_stats_with_counts(
@@ -65,8 +56,8 @@ def batch_norm_backward_reduce(
     grad_out: Tensor, input: Tensor, mean: Tensor, invstd: Tensor, weight: Tensor | None, *wanted: bool
 ) -> tuple[Tensor | None, ...]:
     axes, dtype = _but_channels(input), (mean if weight is None else weight).dtype
-    total = _accumulated(grad_out).sum(axes)
-    centred = (grad_out * (input - _channels(mean, input))).sum(axes)
+    total = at_least_single(grad_out).sum(axes)
+    centred = (grad_out * (input - by_channel(mean, input))).sum(axes)
     results = (total, centred, (centred * invstd).to(dtype), total.to(dtype))
     return tuple(result if asked else None for result, asked in zip(results, (wanted[0], *wanted), strict=True))
 
@@ -81,9 +72,9 @@ def batch_norm_backward_elemt(
     sum_dy_xmu: Tensor,
     count: Tensor,
 ) -> Tensor:
-    slope = _channels(invstd**2 * sum_dy_xmu / count.sum(), input)
-    result = grad_out - _channels(sum_dy / count.sum(), input) - (input - _channels(mean, input)) * slope
-    return (result * _channels(invstd if weight is None else invstd * weight, input)).to(input.dtype)
+    slope = by_channel(invstd**2 * sum_dy_xmu / count.sum(), input)
+    result = grad_out - by_channel(sum_dy / count.sum(), input) - (input - by_channel(mean, input)) * slope
+    return (result * by_channel(invstd if weight is None else invstd * weight, input)).to(input.dtype)
 
 
 def _adam(step: Callable[..., None]) -> Api:
@@ -103,7 +94,7 @@ _TABLE_ROWS = indices_in_range(Arg(1, "indices"), size_along(0, Arg(0, "weight")
 _FIRST = canonical.only(0)  # the saved statistics differ by device in dtype, shape and meaning
 _COUNTS = all_of(non_negative(Arg(2, "invstd")), constraints.within(Arg(7, "counts"), 1))
 
-FACTS: Table = {
+TABLE: Table = {
     **rows.exact("embedding", gradient=Kind.SUMMING, constrain=_TABLE_ROWS),
     **rows.rowwise("embedding_renorm_", mutates=True, constrain=_TABLE_ROWS),
     **rows.accumulating(
@@ -133,4 +124,4 @@ FACTS: Table = {
     **rows.exact("_int_mm"),
     **{name: _adam(getattr(torch, name)) for name in ("_fused_adam_", "_fused_adamw_")},
 }
-FACTS["batch_norm_gather_stats_with_counts"] = FACTS["batch_norm_gather_stats"]
+TABLE["batch_norm_gather_stats_with_counts"] = TABLE["batch_norm_gather_stats"]

@@ -18,7 +18,7 @@ from bench_functions.constraints import (
     well_conditioned,
     when,
 )
-from bench_functions.pytorch.rows import Rows, derive
+from bench_functions.pytorch.rows import Rows
 
 rows = Rows(torch, torch.Tensor)
 linalg = Rows(torch.linalg)
@@ -50,7 +50,7 @@ def with_fixed_signs(row: Api, transposed: bool = False) -> Api:
         left, right = (torch.cat([side[..., :rank] * phases, side[..., rank:]], -1) for side in (left, right))
         return left, values, right.mH if transposed else right
 
-    return derive(row, reference=decompose, path=decompose)
+    return row.derive(decompose, path=decompose)
 
 
 def _explicit_cutoff(cutoff: Arg, arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
@@ -61,7 +61,7 @@ def _explicit_cutoff(cutoff: Arg, arguments: Arguments, _: Sequence[Recorded]) -
     return [Reading(arguments)]
 
 
-FACTS: Table = {
+TABLE: Table = {
     **rows.summing("det inverse lu matrix_power pinverse slogdet", constrain=_REGULAR),
     **rows.summing("logdet", constrain=all_of(_REGULAR, mapped(INPUT, _with_positive_determinant))),
     **rows.summing("geqrf matrix_exp orgqr ormqr"),

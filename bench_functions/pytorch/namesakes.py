@@ -24,6 +24,7 @@ _ONLY_PLAIN = {"compute_uv", "get_infos", "increasing", "input", "p", "some"}
 
 
 def _agree(name: str, arguments: Arguments) -> bool:
+    """Whether both functions give the same result for these arguments."""
     if name != "norm":
         return name == "qr" or (name == "cross" and "dim" in arguments.kwargs)
     order, dim = arguments.get(1, "p", "ord"), arguments.get(2, "dim")

@@ -1,8 +1,6 @@
 """What the functions of `torch.nn.functional` mean, by bare name."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import wraps
 from typing import Any
 
 import torch
@@ -24,7 +22,8 @@ from bench_functions.constraints import (
     size_along,
 )
 from bench_functions.guesses import Guess
-from bench_functions.pytorch.rows import Rows, switched
+from bench_functions.pytorch.rows import Rows
+from bench_functions.variants import switched
 
 rows = Rows(functional)
 
@@ -73,28 +72,24 @@ def _unpool_indices(unpool: Callable[..., Tensor], dimensions: int) -> Constrain
     return rewrite(Arg(1, "indices"), change)
 
 
-def _fractional_pool(pool: Callable[..., Any], dimensions: int) -> Api:
-    """The pooling regions are drawn at random, unless the call says where they lie."""
-    samples = Arg(5, "_random_samples")
+RANDOM_SAMPLES = Arg(5, "_random_samples")
+_FIXED_SAMPLE = 0.3125  # any share that every dtype holds exactly
+_LARGEST_SAMPLE = 0.99  # stays below 1 in bfloat16
 
-    @wraps(pool)
-    def fixed(input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        arguments = Arguments([input, *args], kwargs)
-        if samples(arguments) is None:
-            planes = (1, *input.shape[:-dimensions])[-2:]
-            samples.set(arguments, input.new_full((*planes, dimensions), 0.3125))
-        return pool(*arguments.args, **arguments.kwargs)
+
+def _fractional_pool(pool: Callable[..., Any], dimensions: int) -> Api:
+    """The pooling regions are drawn at random unless the call says where they lie, so a replay says it."""
 
     def restore(arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
-        if samples(arguments) is not None:
+        if RANDOM_SAMPLES(arguments) is not None:
             return [Reading(arguments)]
-        return [
-            Reading(arguments, "the random pooling regions are fixed", api=replace(row, path=fixed), replay_only=True)
-        ]
+        input, fixed = INPUT(arguments), Arguments(list(arguments.args), dict(arguments.kwargs))
+        batch = len(input) if input.ndim > dimensions + 1 else 1
+        RANDOM_SAMPLES.set(fixed, input.new_full((batch, input.shape[-dimensions - 1], dimensions), _FIXED_SAMPLE))
+        return [Reading(fixed, "the random pooling regions are fixed", replay_only=True)]
 
-    constrain = constraints.within(samples, 0, 0.99)
-    row = Api(fixed, Kind.RANKING, Kind.SUMMING, constrain, restore, canonical.pooled(dimensions), steps=True)
-    return row
+    constrain = constraints.within(RANDOM_SAMPLES, 0, _LARGEST_SAMPLE)
+    return Api(pool, Kind.RANKING, Kind.SUMMING, constrain, restore, canonical.pooled(dimensions), steps=True)
 
 
 def _explicit_epsilon(arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
@@ -118,10 +113,10 @@ _LINEAR_TARGETS = class_targets(
     Arg(2, "target"), lambda call: call.get(1, "linear_weight")[None], Arg(None, "ignore_index", default=-100)
 )
 
-FACTS: Table = {
+TABLE: Table = {
     **rows.exact("channel_shuffle hardshrink hardtanh pixel_shuffle pixel_unshuffle relu relu6 threshold"),
     **rows.exact("pad unfold", gradient=Kind.SUMMING),
-    **rows.exact("one_hot", constrain=non_negative(Arg(0, "tensor"))),
+    **rows.exact("one_hot", constrain=non_negative(Arg(0, "input", "tensor"))),
     **switched(
         rows.exact("embedding", gradient=Kind.SUMMING, constrain=_TABLE_ROWS),
         Arg(3, "max_norm"),
@@ -167,8 +162,8 @@ FACTS: Table = {
 }
 for _n in (1, 2, 3):
     _names = f"max_pool{_n}d max_pool{_n}d_with_indices adaptive_max_pool{_n}d adaptive_max_pool{_n}d_with_indices"
-    FACTS |= rows.ranking(_names, gradient=Kind.SUMMING, canonical=canonical.pooled(_n))
-    FACTS |= rows.exact(f"max_unpool{_n}d", constrain=_unpool_indices(getattr(functional, f"max_unpool{_n}d"), _n))
+    TABLE |= rows.ranking(_names, gradient=Kind.SUMMING, canonical=canonical.pooled(_n))
+    TABLE |= rows.exact(f"max_unpool{_n}d", constrain=_unpool_indices(getattr(functional, f"max_unpool{_n}d"), _n))
 for _n in (2, 3):
     for _name in (f"fractional_max_pool{_n}d", f"fractional_max_pool{_n}d_with_indices"):
-        FACTS[_name] = _fractional_pool(getattr(functional, _name), _n)
+        TABLE[_name] = _fractional_pool(getattr(functional, _name), _n)

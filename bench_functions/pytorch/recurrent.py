@@ -1,7 +1,6 @@
 """Recurrent layers and their packed sequences, which have one more leading argument: the batch sizes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ def _is_packed(arguments: Arguments) -> bool:
 def _falling_sizes(batch: int, steps: int, rows: int) -> Tensor:
     """They start at the whole batch and add up to the number of rows."""
     share, extra = divmod(rows - batch, max(steps - 1, 1))
-    return torch.tensor([batch, *(share + (step < extra) for step in range(steps - 1))])
+    return torch.tensor([batch, *(share + 1 if step < extra else share for step in range(steps - 1))])
 
 
 def _batch_sizes(sizes: Tensor, arguments: Arguments, _: Generator) -> Tensor:
@@ -44,11 +43,12 @@ def _recurrent(layer: Callable[..., Any]) -> Api:
     packed = _with_sizes_on_host(layer)
 
     def restore(arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
-        layers, dropout, training = (arguments.get(position + _is_packed(arguments)) for position in (4, 5, 6))
-        api = replace(row, reference=packed, path=packed) if _is_packed(arguments) else None
+        first = 5 if _is_packed(arguments) else 4
+        layers, dropout, training = (arguments.get(position) for position in range(first, first + 3))
+        api = row.derive(packed, path=packed) if _is_packed(arguments) else None
         if not (dropout and training and layers > 1):
             return [Reading(arguments, api=api)]
-        arguments.set(0.0, 5 + _is_packed(arguments))
+        arguments.set(0.0, first + 1)
         return [Reading(arguments, "replayed without the dropout between layers", api=api, replay_only=True)]
 
     constrain = constraints.when(_is_packed, constraints.rewrite(Arg(1), _batch_sizes))
@@ -61,7 +61,7 @@ def _repacking(function: Callable[..., Any], constrain: constraints.Constraint) 
     return Api(call, Kind.EXACT, constrain=constrain, data_shaped=True, path=call)
 
 
-FACTS: Table = {
+TABLE: Table = {
     "_pack_padded_sequence": _repacking(
         torch._pack_padded_sequence, constraints.mapped(Arg(1), lambda lengths: lengths.sort(descending=True).values)
     ),

@@ -1,11 +1,9 @@
 """Builds groups of rows that share their facts."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from bench_functions.api import Api, Arguments, Kind, Reading, Recorded, Table
+from bench_functions.api import Api, Kind, Table
 
 
 class Rows:
@@ -29,24 +27,3 @@ class Rows:
             for namespace in reversed(self.namespaces)
             if callable(getattr(namespace, name, None))
         }
-
-
-class Switch:
-    """An `Api.restore` for an argument that changes a row's facts, as `rounding_mode` does."""
-
-    def __init__(self, applies: Callable[[Arguments], Any], row: Api, facts: dict[str, Any]) -> None:
-        self.applies, self.row, self.facts = applies, row, facts
-
-    def __call__(self, arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
-        return [Reading(arguments, api=replace(self.row, **self.facts) if self.applies(arguments) else None)]
-
-
-def switched(table: Table, applies: Callable[[Arguments], Any], **facts: Any) -> Table:
-    return {name: replace(row, restore=Switch(applies, row, facts)) for name, row in table.items()}
-
-
-def derive(row: Api, **changes: Any) -> Api:
-    """`dataclasses.replace` that also reaches the row which a `Switch` turns to."""
-    if isinstance(row.restore, Switch) and "restore" not in changes:
-        changes["restore"] = Switch(row.restore.applies, replace(row.restore.row, **changes), row.restore.facts)
-    return replace(row, **changes)

@@ -22,8 +22,13 @@ SELU_LIMIT = 1.7580993408473766  # what alpha dropout sets a dropped element to,
 _RATE, _TRAINING = Arg(1, "p", default=0.5), Arg(2, "training", "train", default=True)
 
 
+def mask_bytes(elements: int) -> int:
+    """Ascend's masks have a bit for each element, in whole groups of 128."""
+    return math.ceil(elements / 128) * 16
+
+
 @dataclass
-class Sorted:
+class Fates:
     """Which elements were dropped. Where both outcomes look alike, as at a zero, neither flag is set."""
 
     kept: Tensor
@@ -31,7 +36,7 @@ class Sorted:
     wrong: Tensor
 
 
-def _sort(found: Tensor, if_kept: Tensor, if_dropped: float, tolerance: Tensor) -> Sorted:
+def _fates_of(found: Tensor, if_kept: Tensor, if_dropped: float, tolerance: Tensor) -> Fates:
     info, found = torch.finfo(found.dtype), found.detach().to(if_kept)
     # Subnormal values may be flushed to zero, and an overflow is no fault of the mask.
     as_kept = ((found - if_kept).abs() <= tolerance + info.tiny) | (
@@ -40,7 +45,7 @@ def _sort(found: Tensor, if_kept: Tensor, if_dropped: float, tolerance: Tensor) 
     as_dropped = (found - if_dropped).abs() <= (tolerance if if_dropped else 0)
     distinct = (if_kept - if_dropped).abs() > 2 * (tolerance + info.tiny)
     wrong = ~(as_kept | as_dropped) & if_kept.isfinite()
-    return Sorted(as_kept & distinct, as_dropped & distinct, wrong)
+    return Fates(as_kept & distinct, as_dropped & distinct, wrong)
 
 
 @dataclass(frozen=True)
@@ -65,23 +70,23 @@ class Dropout:
     def _scale(self, rate: float) -> float:
         return 1 / math.sqrt((SELU_LIMIT**2 * rate + 1) * (1 - rate)) if self.alpha else 1 / (1 - rate)
 
-    def _sorted(self, x: Tensor, found: Tensor, rate: float, shifted: bool) -> Sorted:
+    def _fates(self, x: Tensor, found: Tensor, rate: float, shifted: bool) -> Fates:
         scale = self._scale(rate)
         shift = SELU_LIMIT * scale if shifted else 0.0
         scaled = x.detach().to(torch.promote_types(x.dtype, torch.float32)) * scale
         # The rate itself may be rounded, which the scale magnifies.
         tolerance = (scaled.abs() + shift) * resolution(found.dtype) * (2 + rate / (1 - rate) / 2)
-        return _sort(found, scaled + shift * rate, shift * (rate - 1), tolerance)
+        return _fates_of(found, scaled + shift * rate, shift * (rate - 1), tolerance)
 
     def forward(self, draw: Draw) -> str | None:
         rate, x, output = float(self.rate(draw.arguments)), self.source(draw), draw.outputs[self.output]
         if not output.is_floating_point():
             return None
-        outcome = self._sorted(x, output, rate, self.alpha)
+        outcome = self._fates(x, output, rate, self.alpha)
         what = f"elements are neither dropped nor their input scaled by {self._scale(rate):.6g}"
         return first_fault(outcome.wrong, output, what) or self._test_mask(outcome, rate, output.dtype)
 
-    def _test_mask(self, outcome: Sorted, rate: float, dtype: torch.dtype) -> str | None:
+    def _test_mask(self, outcome: Fates, rate: float, dtype: torch.dtype) -> str | None:
         kept, dropped, axes = outcome.kept, outcome.dropped, self.mask_axes(outcome.kept.dim())
         if axes < kept.dim():
             kept, dropped = kept.flatten(axes).any(-1), dropped.flatten(axes).any(-1)
@@ -98,8 +103,8 @@ class Dropout:
         incoming, gradient = draw.grad_outputs[self.output], gradient_of(draw, x)
         if incoming is None or gradient is None:
             return None
-        ahead = self._sorted(x, draw.outputs[self.output], rate, self.alpha)
-        back = self._sorted(incoming, gradient, rate, shifted=False)
+        ahead = self._fates(x, draw.outputs[self.output], rate, self.alpha)
+        back = self._fates(incoming, gradient, rate, shifted=False)
         scaled = f"elements are neither 0 nor the incoming gradient times {self._scale(rate):.6g}"
         other_mask = (ahead.kept & back.dropped) | (ahead.dropped & back.kept)
         return (

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from bench_functions.api import Arguments, Draw, Randomness
-from bench_functions.arguments import tensors
 from bench_functions.random_apis.significance import (
     first_fault,
     gradient_of,
@@ -18,7 +17,7 @@ from bench_functions.random_apis.significance import (
     resolution,
 )
 
-IMPOSSIBLE = 1e-20
+IMPOSSIBLE = 1e-20  # a quantile that no sample reaches
 
 
 def real(value: Any) -> Tensor:
@@ -36,7 +35,7 @@ class Law:
 
     def bounds(self, sample: Tensor) -> tuple[Tensor, Tensor]:
         """Between which quantiles each element lies, given that it was rounded."""
-        step = resolution(sample.dtype) if sample.is_floating_point() else 2.0**-52
+        step = resolution(sample.dtype) if sample.is_floating_point() else math.ulp(1.0)
         largest = torch.finfo(sample.dtype).max if sample.is_floating_point() else math.inf
         x, location, scale = real(sample.detach()), real(self.location).detach(), real(self.scale).detach()
         blur = step * (x.abs().clamp(max=largest) + location.abs())
@@ -138,13 +137,12 @@ def follows_noise(rebuild: Callable[[Arguments, Tensor], Tensor]) -> Callable[[D
 
     def backward(draw: Draw) -> str | None:
         given, output, incoming = draw.arguments, draw.outputs[0], draw.grad_outputs[0]
-        leaves = [x for x in tensors([*given.args, *given.kwargs.values()]) if x.is_floating_point()]
+        leaves = [x for x in given.tensors if x.is_floating_point()]
         raised = {id(x): real(x.detach()).clone().requires_grad_() for x in leaves}
         if incoming is None or not raised:
             return None
-        kwargs = {name: raised.get(id(x), x) for name, x in given.kwargs.items()}
         with torch.enable_grad():
-            rebuilt = rebuild(Arguments([raised.get(id(x), x) for x in given.args], kwargs), real(output.detach()))
+            rebuilt = rebuild(given.with_tensors([raised.get(id(x), x) for x in given.tensors]), real(output.detach()))
             total = (rebuilt * real(incoming)).sum()
         for leaf in leaves:
             if (tested := gradient_of(draw, leaf)) is None:
@@ -167,8 +165,7 @@ def sampled(law: Callable[..., Law], differentiable: bool = False) -> Randomness
         given, sample = draw.arguments, draw.outputs[0].cpu()
         if sample.is_complex():
             return None
-        parameters = tensors([*given.args, *given.kwargs.values()])
-        slack = max((resolution(x.dtype) for x in parameters), default=0.0)
+        slack = max((resolution(x.dtype) for x in given.tensors), default=0.0)
         return departs(law(*given.args, **given.kwargs), sample, slack)
 
     def rebuild(arguments: Arguments, output: Tensor) -> Tensor:

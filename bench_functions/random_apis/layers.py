@@ -39,15 +39,16 @@ def rrelu(reference: Callable[..., Tensor], training: Callable[[Arguments], Any]
 _RATE, _TRAINING = Arg(10, "dropout_p"), Arg(13, "training", default=True)
 _DRAWS = 16
 _STUDENT_LIMIT = 16  # with 15 degrees of freedom, passed with a probability of 8e-11
+_LEAST_SLACK = 0.01  # for results that dropout hardly moves
+_FEWEST_ELEMENTS = 256  # the measures of fewer are far from normally distributed
+_MOST_NOISE = 4  # times the mean; beyond it the mean has cancelled, and has no scale
 
 
 def _attention_results(given: Arguments, incoming: Sequence[Tensor | None], training: bool) -> list[Tensor | None]:
     """The outputs or, given their gradients, the gradients of the call's tensors."""
-    leaves = list(tensors([*given.args, *given.kwargs.values()]))
+    leaves = given.tensors
     copies = {id(x): x.detach().float().requires_grad_(bool(incoming)) for x in leaves if x.is_floating_point()}
-    call = Arguments(
-        [copies.get(id(x), x) for x in given.args], {k: copies.get(id(x), x) for k, x in given.kwargs.items()}
-    )
+    call = given.with_tensors([copies.get(id(x), x) for x in leaves])
     _TRAINING.set(call, training)
     with torch.enable_grad():
         outputs = functional.multi_head_attention_forward(*call.args, **call.kwargs)
@@ -75,11 +76,11 @@ def _unlike_the_bench(given: Arguments, found: Sequence[Any], incoming: Sequence
         torch.manual_seed(0)
         draws = torch.stack([measures(_attention_results(given, incoming, training=True)) for _ in range(_DRAWS)])
     tested, usual = measures(found), draws.mean(0)
-    slack = 0.01 + 8 * max(resolution(found[at].dtype) for at in judged) if judged else 0.0
+    slack = _LEAST_SLACK + 8 * max(resolution(found[at].dtype) for at in judged) if judged else 0.0
     off = ~((tested - usual).abs() <= _STUDENT_LIMIT * draws.std(0) + slack)
     for row, at in enumerate(judged):
-        # A few values are far from normally distributed, and a mean that cancels to rounding noise has no scale.
-        if off[row].any() and ((found[at].numel() >= 256 and usual[row, 1] < 4) or not found[at].isfinite().all()):
+        telling = found[at].numel() >= _FEWEST_ELEMENTS and usual[row, 1] < _MOST_NOISE
+        if off[row].any() and (telling or not found[at].isfinite().all()):
             (scale, noise), (usual_scale, usual_noise) = tested[row].tolist(), usual[row].tolist()
             return (
                 f"result {at} has the scale {scale:.3g} and the noise {noise:.3g}, "

@@ -1,7 +1,6 @@
 """MindSpore's random APIs. `mint` follows torch; the samplers of `ops` take a seed, and sizes may be tensors."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,17 +8,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from bench_functions.api import Api, Arguments, Draw, Kind, Randomness, Table
-from bench_functions.arguments import INPUT, Arg
+from bench_functions.arguments import INPUT, Arg, packed, plain
 from bench_functions.canonical import only
 from bench_functions.constraints import all_of, non_negative, probabilities, rewrite
-from bench_functions.random_apis import choices, laws, layers
+from bench_functions.random_apis import choices, laws, layers, torch_rows
 from bench_functions.random_apis.laws import Law
-from bench_functions.random_apis.torch_rows import DROPOUTS, FACTORIES, FILLS, PYTORCH, chooser, positive, sampler
+from bench_functions.random_apis.torch_rows import DROPOUTS, FACTORIES, FILLS, chooser, positive, sampler
 
 
 def _shape(*size: Any) -> tuple[int, ...]:
-    first = size[0] if len(size) == 1 else size
-    return (first,) if isinstance(first, int) else tuple(first.tolist() if isinstance(first, Tensor) else first)
+    return packed(plain(size))
 
 
 def _laplace(shape: Any, mean: Any = 0.0, lambda_param: Any = 1.0, seed: Any = None) -> Tensor:
@@ -53,11 +51,10 @@ def _choice_with_mask(input_x: Tensor, count: int = 256, seed: Any = None) -> tu
     return functional.pad(found, (0, 0, 0, count - len(found))).int(), torch.arange(count) < len(found)
 
 
-def _candidates(weights_of: Callable[[int], Tensor], **defaults: Any) -> Api:
+def _candidates(weights_of: Callable[[int], Tensor]) -> Api:
     """A candidate sampler; `weights_of` gives the classes' weights."""
-    count, unique, classes = (
-        Arg(2 + at, name, default=defaults.get(name)) for at, name in enumerate(("num_sampled", "unique", "range_max"))
-    )
+    count, classes = Arg(2, "num_sampled", default=5), Arg(4, "range_max", default=5)
+    unique = Arg(3, "unique", default=True)
 
     def reference(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor, Tensor]:
         given = Arguments(list(args), kwargs)
@@ -96,22 +93,13 @@ _OPS: Table = {
     **{name: _ops_dropout(name) for name in ("dropout", "dropout1d", "dropout2d", "dropout3d")},
     "bernoulli": _OPS_BERNOULLI,
     "multinomial": _OPS_MULTINOMIAL,
-    "rand": replace(
-        FACTORIES["rand"], reference=lambda *size, dtype=None, seed=None: torch.rand(_shape(*size), dtype=dtype)
+    "rand": FACTORIES["rand"].derive(lambda *size, dtype=None, seed=None: torch.rand(_shape(*size), dtype=dtype)),
+    "randn": FACTORIES["randn"].derive(lambda *size, dtype=None, seed=None: torch.randn(_shape(*size), dtype=dtype)),
+    "rand_like": FACTORIES["rand"].derive(lambda input, seed=None, dtype=None: torch.rand_like(input, dtype=dtype)),
+    "randn_like": FACTORIES["randn"].derive(
+        lambda input, seed=None, dtype=None: torch.randn_like(input, dtype=dtype or torch.float32),
     ),
-    "randn": replace(
-        FACTORIES["randn"], reference=lambda *size, dtype=None, seed=None: torch.randn(_shape(*size), dtype=dtype)
-    ),
-    "rand_like": replace(
-        FACTORIES["rand"], reference=lambda input, seed=None, dtype=None: torch.rand_like(input, dtype=dtype)
-    ),
-    "randn_like": replace(
-        FACTORIES["randn"],
-        reference=lambda input, seed=None, dtype=None: torch.randn_like(input, dtype=dtype or torch.float32),
-    ),
-    "standard_normal": replace(
-        FACTORIES["randn"], reference=lambda shape, seed=None: torch.randn(_shape(shape)), constrain=_SIZES
-    ),
+    "standard_normal": FACTORIES["randn"].derive(lambda shape, seed=None: torch.randn(_shape(shape)), constrain=_SIZES),
     "standard_laplace": sampler(
         lambda shape, seed=None: _laplace(shape), lambda *_, **__: laws.laplace(), constrain=_SIZES
     ),
@@ -170,9 +158,7 @@ _OPS: Table = {
     ),
     "choice_with_mask": chooser(_choice_with_mask, choices.chosen_from_mask),
     "uniform_candidate_sampler": _candidates(torch.ones),
-    "log_uniform_candidate_sampler": _candidates(
-        lambda classes: torch.arange(1, classes + 2).double().log().diff(), num_sampled=5, unique=True, range_max=5
-    ),
+    "log_uniform_candidate_sampler": _candidates(lambda classes: torch.arange(1, classes + 2).double().log().diff()),
     "rrelu": layers.rrelu(
         lambda input, lower=1 / 8, upper=1 / 3: functional.rrelu(input, lower, upper, True), lambda _: True
     ),
@@ -183,17 +169,17 @@ _OPS: Table = {
     ),
 }
 
-MINDSPORE: Table = {
+TABLE: Table = {
     **{f"Functional.{name}": row for name, row in _OPS.items()},
     **{f"Mint.{name}": row for name, row in FACTORIES.items()},
     **{f"Tensor.{name}": FILLS[name] for name in ("normal_", "uniform_", "random_", "exponential_", "bernoulli_")},
-    **{f"MintFunctional.{name}": PYTORCH[f"Functional.{name}"] for name in ("dropout", "dropout2d")},
+    **{f"MintFunctional.{name}": torch_rows.TABLE[f"Functional.{name}"] for name in ("dropout", "dropout2d")},
     # Where older versions had them.
-    "Mint.dropout": PYTORCH["Functional.dropout"],
+    "Mint.dropout": torch_rows.TABLE["Functional.dropout"],
     "MintFunctional.normal": FACTORIES["normal"],
     "Tensor.bernoulli": FACTORIES["bernoulli"],
-    "Tensor.uniform": replace(
-        FILLS["uniform_"], reference=lambda x, *args, **kwargs: FILLS["uniform_"].reference(x.clone(), *args, **kwargs)
+    "Tensor.uniform": FILLS["uniform_"].derive(
+        lambda x, *args, **kwargs: FILLS["uniform_"].reference(x.clone(), *args, **kwargs)
     ),
     "Tensor.multinomial": _OPS_MULTINOMIAL,
 }

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from bench_functions.api import Draw
-from bench_functions.arguments import tensors
 
 # Each test raises a false alarm with a probability below exp(-EVIDENCE), about 5e-12; a call makes under 200.
 EVIDENCE = 26.0
@@ -79,8 +78,8 @@ def neighbours_agree(events: Tensor, known: Tensor, chance: float, slack: float)
 
 def gradient_of(draw: Draw, argument: Any) -> Tensor | None:
     """The device's gradient of one of the call's tensors."""
-    leaves = tensors([*draw.arguments.args, *draw.arguments.kwargs.values()])
-    return next((gradient for leaf, gradient in zip(leaves, draw.gradients, strict=False) if leaf is argument), None)
+    pairs = zip(draw.arguments.tensors, draw.gradients, strict=False)
+    return next((gradient for leaf, gradient in pairs if leaf is argument), None)
 
 
 def first_fault(wrong: Tensor, found: Tensor, what: str) -> str | None:

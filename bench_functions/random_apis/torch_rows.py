@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bench_functions.adapters import spelled
 from bench_functions.api import Api, Arguments, Kind, Randomness, Table
 from bench_functions.arguments import INPUT, Arg
 from bench_functions.canonical import only
 from bench_functions.constraints import all_of, mapped, non_negative, probabilities
 from bench_functions.random_apis import choices, laws, layers
-from bench_functions.random_apis.dropout import Dropout
+from bench_functions.random_apis.dropout import Dropout, mask_bytes
 from bench_functions.random_apis.laws import Law, no_gradient, sampled
 
 
@@ -34,7 +35,7 @@ def _fill(method: str, law: Callable[..., Law], **facts: Any) -> Api:
     return sampler(reference, law, mutates=True, **facts)
 
 
-def _limits(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Law:
+def _limits(*args: Any, **kwargs: Any) -> Law:
     """Of `randint`, whose lower limit may be left out."""
     numbers = [x for x in args if isinstance(x, int)]
     high = kwargs["high"] if "high" in kwargs else numbers.pop()
@@ -52,19 +53,17 @@ def _random_fill(x: Tensor, *args: Any, **kwargs: Any) -> Law:
     if len(args) == 1 and "to" not in kwargs:
         low, high = 0, low
     if high is None and x.is_floating_point():
-        high = 2 / torch.finfo(x.dtype).eps + 1
-    return laws.whole_numbers(
-        low, (2 if x.dtype == torch.bool else torch.iinfo(x.dtype).max + 1) if high is None else high
-    )
+        high = 2 / torch.finfo(x.dtype).eps + 1  # up to which the dtype holds every integer
+    elif high is None:
+        high = 2 if x.dtype == torch.bool else torch.iinfo(x.dtype).max + 1
+    return laws.whole_numbers(low, high)
 
 
 def positive(argument: Arg) -> Callable[..., None]:
-    return mapped(
-        argument,
-        lambda x: (
-            x.abs().nan_to_num(1, 1).clamp(min=torch.finfo(x.dtype).tiny) if x.is_floating_point() else x.abs() + 1
-        ),
-    )
+    def change(x: Tensor) -> Tensor:
+        return x.abs().nan_to_num(1, 1).clamp(min=torch.finfo(x.dtype).tiny) if x.is_floating_point() else x.abs() + 1
+
+    return mapped(argument, change)
 
 
 def _bernoulli(input: Tensor, p: Any = None, **_: Any) -> Law:
@@ -104,12 +103,10 @@ FILLS = {
 FACTORIES = {
     **{name: sampler(getattr(torch, name), lambda *_, **__: laws.uniform()) for name in ("rand", "rand_like")},
     **{name: sampler(getattr(torch, name), lambda *_, **__: laws.normal()) for name in ("randn", "randn_like")},
-    **{name: sampler(getattr(torch, name), lambda *a, **k: _limits(a, k)) for name in ("randint", "randint_like")},
+    **{name: sampler(getattr(torch, name), _limits) for name in ("randint", "randint_like")},
     "randperm": chooser(torch.randperm, choices.permutation),
     "normal": sampler(
-        lambda mean=0.0, std=1.0, size=None, **options: torch.normal(
-            mean, std, *[size] * (size is not None), **options
-        ),
+        spelled(torch.normal, "mean=0.0, std=1.0, size"),
         lambda mean=0.0, std=1.0, *_, **__: laws.normal(mean, std),
         constrain=non_negative(Arg(1, "std")),
     ),
@@ -118,12 +115,7 @@ FACTORIES = {
 }
 
 
-def _masked(x: Tensor, rate: float) -> tuple[Tensor, Tensor]:
-    """With torch_npu's mask: a bit per element, in whole groups of 128."""
-    return functional.dropout(x, rate), x.new_zeros(-(-x.numel() // 128) * 16, dtype=torch.uint8)
-
-
-PYTORCH: Table = {
+TABLE: Table = {
     **{f"Torch.{name}": row for name, row in FACTORIES.items()},
     **{f"Tensor.{name}": row for name, row in FILLS.items()},
     **{
@@ -153,6 +145,9 @@ PYTORCH: Table = {
         functional.gumbel_softmax, Kind.RANDOM, randomness=choices.gumbel_softmax(Arg(4, "dim", default=-1))
     ),
     "Functional.multi_head_attention_forward": layers.MULTI_HEAD_ATTENTION,
-    "NPU._npu_dropout": Dropout(training=lambda _: True).row(lambda x, p: _masked(x, p), canonical=only(0)),
+    "NPU._npu_dropout": Dropout(training=lambda _: True).row(
+        lambda x, p: (functional.dropout(x, p), x.new_zeros(mask_bytes(x.numel()), dtype=torch.uint8)),
+        canonical=only(0),
+    ),
     "NPU.npu_sim_exponential_": FILLS["exponential_"],
 }

@@ -8,6 +8,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from bench_functions.signatures import Signature
 from checker.dump.model import Call, Dump, ProcessGroup, TensorSpec, Value, tensor_specs
 
 
@@ -28,43 +29,49 @@ _OPERATIONS = {
     "gather": Operation(to_root=True),
     "all_to_all": Operation(scatters=True),
 }
-# By API: the operation, then the parameters. `<` marks what is sent and `>` the buffer that receives; without such a
-# buffer the result is returned.
+# By API: its operation and signature. Where no buffer is `received`, the result is returned.
 _IN_PLACE = {
-    "all_reduce": "all_reduce <>tensor op group async_op",
-    "reduce": "reduce <>tensor dst op group async_op",
-    "reduce_scatter": "reduce_scatter >output <input_list op group async_op",
-    "reduce_scatter_tensor": "reduce_scatter >output <input op group async_op",
-    "_reduce_scatter_base": "reduce_scatter >output <input op group async_op",
-    "broadcast": "broadcast <>tensor src group async_op group_src",
-    "scatter": "scatter >tensor <scatter_list src group async_op group_src",
-    "scatter_tensor": "scatter >output_tensor <input_tensor src group async_op",
-    "all_gather": "all_gather >tensor_list <tensor group async_op",
-    "all_gather_into_tensor": "all_gather >output_tensor <input_tensor group async_op",
-    "_all_gather_base": "all_gather >output_tensor <input_tensor group async_op",
-    "gather": "gather <tensor >gather_list dst group async_op group_dst",
-    "gather_into_tensor": "gather >output_tensor <input_tensor dst group async_op",
-    "all_to_all": "all_to_all >output_tensor_list <input_tensor_list group async_op",
-    "all_to_all_single": "all_to_all >output <input output_split_sizes input_split_sizes group async_op",
+    "all_reduce": ("all_reduce", "tensor: sent and received, op, group, async_op"),
+    "reduce": ("reduce", "tensor: sent and received, dst, op, group, async_op"),
+    "reduce_scatter": ("reduce_scatter", "output: received, input_list: sent, op, group, async_op"),
+    "reduce_scatter_tensor": ("reduce_scatter", "output: received, input: sent, op, group, async_op"),
+    "_reduce_scatter_base": ("reduce_scatter", "output: received, input: sent, op, group, async_op"),
+    "broadcast": ("broadcast", "tensor: sent and received, src, group, async_op, group_src"),
+    "scatter": ("scatter", "tensor: received, scatter_list: sent, src, group, async_op, group_src"),
+    "scatter_tensor": ("scatter", "output_tensor: received, input_tensor: sent, src, group, async_op"),
+    "all_gather": ("all_gather", "tensor_list: received, tensor: sent, group, async_op"),
+    "all_gather_into_tensor": ("all_gather", "output_tensor: received, input_tensor: sent, group, async_op"),
+    "_all_gather_base": ("all_gather", "output_tensor: received, input_tensor: sent, group, async_op"),
+    "gather": ("gather", "tensor: sent, gather_list: received, dst, group, async_op, group_dst"),
+    "gather_into_tensor": ("gather", "output_tensor: received, input_tensor: sent, dst, group, async_op"),
+    "all_to_all": ("all_to_all", "output_tensor_list: received, input_tensor_list: sent, group, async_op"),
+    "all_to_all_single": (
+        "all_to_all",
+        "output: received, input: sent, output_split_sizes, input_split_sizes, group, async_op",
+    ),
 }
 _RETURNING = {
-    "Distributed.all_reduce": "all_reduce <tensor op group async_op",
-    "Distributed.reduce": "reduce <tensor dst op group",
-    "Distributed.reduce_scatter_tensor": "reduce_scatter <tensor op group async_op",
-    "Distributed.broadcast": "broadcast <tensor src group",
-    "Distributed.scatter_tensor": "scatter <tensor src group",
-    "Distributed.all_gather_into_tensor": "all_gather <tensor group async_op",
-    "Distributed.gather_into_tensor": "gather <tensor dst group",
-    "Distributed.all_to_all_with_output_shape": "all_to_all output_shape_list <input_tensor_list group async_op",
-    "Distributed.all_to_all_single_with_output_shape": (
-        "all_to_all output_shape <tensor output_split_sizes input_split_sizes group async_op"
+    "Distributed.all_reduce": ("all_reduce", "tensor: sent, op, group, async_op"),
+    "Distributed.reduce": ("reduce", "tensor: sent, dst, op, group"),
+    "Distributed.reduce_scatter_tensor": ("reduce_scatter", "tensor: sent, op, group, async_op"),
+    "Distributed.broadcast": ("broadcast", "tensor: sent, src, group"),
+    "Distributed.scatter_tensor": ("scatter", "tensor: sent, src, group"),
+    "Distributed.all_gather_into_tensor": ("all_gather", "tensor: sent, group, async_op"),
+    "Distributed.gather_into_tensor": ("gather", "tensor: sent, dst, group"),
+    "Distributed.all_to_all_with_output_shape": (
+        "all_to_all",
+        "output_shape_list, input_tensor_list: sent, group, async_op",
     ),
-    "Primitive.AllReduce": "all_reduce <x",
-    "Primitive.AllGather": "all_gather <x",
-    "Primitive.ReduceScatter": "reduce_scatter <x",
+    "Distributed.all_to_all_single_with_output_shape": (
+        "all_to_all",
+        "output_shape, tensor: sent, output_split_sizes, input_split_sizes, group, async_op",
+    ),
+    "Primitive.AllReduce": ("all_reduce", "x: sent"),
+    "Primitive.AllGather": ("all_gather", "x: sent"),
+    "Primitive.ReduceScatter": ("reduce_scatter", "x: sent"),
 }
 _WORLD, _UNKNOWN = "the default group", "a group that the dump does not name"
-_WITNESSES = 3
+_WITNESSES = 3  # of each sort: one may itself be wrong, and each costs the reading of all its ranks' tensors
 
 
 @dataclass(slots=True)
@@ -116,8 +123,8 @@ class Exchange:
 
 
 @cache
-def collective_apis(framework: str) -> dict[str, str]:
-    """The signature of each, by dumped name."""
+def collective_apis(framework: str) -> dict[str, tuple[str, str]]:
+    """The operation and signature of each, by dumped name."""
     prefixes = {"mindspore": ["MintDistributed"], "pytorch": ["Distributed"]}.get(
         framework, ["Distributed", "MintDistributed"]
     )
@@ -126,15 +133,15 @@ def collective_apis(framework: str) -> dict[str, str]:
 
 
 def _part(dump: Dump, call: Call) -> Part | None:
-    if not (signature := collective_apis(dump.framework).get(call.api)):
+    if not (known := collective_apis(dump.framework).get(call.api)):
         return None
-    operation, *parameters = signature.split()
-    names = [*(parameter.lstrip("<>") for parameter in parameters[: len(call.args)]), *call.kwargs]
+    operation, signature = known[0], Signature(known[1])
+    names = [*signature.positional[: len(call.args)], *call.kwargs]
     named, outputs = dict(zip(names, (*call.args, *call.kwargs.values()), strict=False)), call.outputs or ()
     # In place, the record's outputs are the arguments as they were after the call.
     after = dict(zip(names, outputs, strict=False))
-    sent = [named.get(parameter.lstrip("<>")) for parameter in parameters if "<" in parameter]
-    buffers = [after.get(parameter.lstrip("<>")) for parameter in parameters if ">" in parameter] or outputs
+    sent = [named.get(name) for name in signature.annotated("sent")]
+    buffers = [after.get(name) for name in signature.annotated("received")] or outputs
     given, received = (tensor_specs(tuple(values)) for values in (sent, buffers))
     is_primitive = call.api.startswith("Primitive.")
     # `checker.record` reads them at `wait()`, and writes no output without one.
@@ -145,8 +152,8 @@ def _part(dump: Dump, call: Call) -> Part | None:
 class _Group:
     """The collectives of one step on one group: per operation and rank, in the order of their calls."""
 
-    def __init__(self, key: tuple[int, ...] | str, step: "_Step") -> None:
-        self.key, self.step = key, step
+    def __init__(self, key: tuple[int, ...] | str, known_ranks: set[int]) -> None:
+        self.key, self.known_ranks = key, known_ranks
         self.calls: dict[Operation, dict[int | None, list[Part]]] = defaultdict(lambda: defaultdict(list))
 
     @cached_property
@@ -157,7 +164,7 @@ class _Group:
         parts = [part for ranks in self.calls.values() for calls in ranks.values() for part in calls]
         size = next(filter(None, (part.implied_size for part in parts)), None) if self.key != _UNKNOWN else None
         if self.key == _WORLD:
-            ranks: Sequence[int] = range(max(size or 0, max(self.step.ranks, default=0) + 1))
+            ranks: Sequence[int] = range(max(size or 0, max(self.known_ranks, default=0) + 1))
         else:
             ranks = sorted({part.rank for part in parts if part.rank is not None})
         return ranks, "" if size == len(ranks) else f"the dump does not say which ranks are in {self.key}"
@@ -184,7 +191,7 @@ class _Group:
         return Exchange(part, ranks.index(part.rank), len(ranks), parts, doubt)
 
     def witnesses(self, part: Part, index: int) -> list[Exchange]:
-        """A sum that matches shows that no rank is missing. These are this call on other ranks, and the smallest."""
+        """Reductions whose match would show that no rank is missing: this one on other ranks, and the smallest."""
         if self.key == _UNKNOWN:
             return []
         others = [(calls[index], index) for calls in self.calls[part.operation].values() if index < len(calls)]
@@ -208,25 +215,21 @@ def _root(part: Part, ranks: Sequence[int]) -> int:
     return 0
 
 
-class _Step:
-    def __init__(self) -> None:
-        self.ranks: set[int] = set()  # that are known to exist
-        self.groups: dict[Hashable, _Group] = {}
-
-
 class Collectives:
     """The collectives among some dumps."""
 
     def __init__(self, dumps: Sequence[Dump]) -> None:
         self._places: dict[int, tuple[_Group, Part, int]] = {}
-        steps: dict[Hashable, _Step] = defaultdict(_Step)
+        ranks_by_step: dict[Hashable, set[int]] = defaultdict(set)
+        groups: dict[Hashable, _Group] = {}
         for dump in dumps:
-            step = steps[dump.path.parent.parent, dump.step]
-            step.ranks.update([] if dump.rank is None else [dump.rank])
+            step = dump.path.parent.parent, dump.step
+            known_ranks = ranks_by_step[step]
+            known_ranks.update([] if dump.rank is None else [dump.rank])
             for call in dump.calls:
                 if part := _part(dump, call):
-                    step.ranks.update(part.group if isinstance(part.group, tuple) else ())
-                    group = step.groups.get(part.group) or step.groups.setdefault(part.group, _Group(part.group, step))
+                    known_ranks.update(part.group if isinstance(part.group, tuple) else ())
+                    group = groups.setdefault((step, part.group), _Group(part.group, known_ranks))
                     earlier = group.calls[part.operation][dump.rank]
                     self._places[id(call)] = group, part, len(earlier)
                     earlier.append(part)
@@ -239,8 +242,6 @@ class Collectives:
         if not all(spec.data_name or 0 in spec.shape for spec in (*part.sent, *part.received)):
             return 'a collective is not replayed; it is judged from the tensors of all ranks, dumped with task "tensor"'
         found = group.exchange(part, index)
-        return (
-            replace(found, witnesses=group.witnesses(part, index))
-            if isinstance(found, Exchange) and found.doubt
-            else found
-        )
+        if isinstance(found, Exchange) and found.doubt:
+            return replace(found, witnesses=group.witnesses(part, index))
+        return found

@@ -16,7 +16,7 @@ def test_each_name_means_an_api_of_the_catalogue(monkeypatch):
     apis = [api for framework in ("mindspore", "pytorch") for api in (*table(framework), *collective_apis(framework))]
     spellings = set(map(traits.operation.__wrapped__, apis))
     operations = {synonyms.get(name, name) for name in spellings}
-    names = [*" ".join(traits.ROWS).split(), *synonyms.values(), *traits.RELATED, *traits.RELATED.values()]
+    names = [*" ".join(traits.TRAITS).split(), *synonyms.values(), *traits.RELATED, *traits.RELATED.values()]
     assert [name for name in names if not matching(operations, name)] == []
     assert synonyms.keys() - spellings <= {"swish"}
 

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from bench_functions.api import Arguments, Unsupported
-from bench_functions.fusion import MINDSPORE, PYTORCH, blocked
+from bench_functions.fusion import TABLES, blocked
 
-FLASH = MINDSPORE["Functional.flash_attention_score"]
-FUSION = PYTORCH["NPU.npu_fusion_attention"]
-SDPA = PYTORCH["Functional.scaled_dot_product_attention"]
-INFER = PYTORCH["NPU.npu_fused_infer_attention_score"]
+FLASH = TABLES["mindspore"]["Functional.flash_attention_score"]
+FUSION = TABLES["pytorch"]["NPU.npu_fusion_attention"]
+SDPA = TABLES["pytorch"]["Functional.scaled_dot_product_attention"]
+INFER = TABLES["pytorch"]["NPU.npu_fused_infer_attention_score"]
 TOKEN = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
 TO_LAYOUT = {
     "BNSD": lambda x: x,
@@ -137,7 +137,7 @@ def test_alibi_from_slopes(pse_type):
     (q, k, v), slopes = inputs(), torch.tensor([0.5, 0.25, 0.125, 1.0])
     steps = (torch.arange(7)[:, None] + 3 - torch.arange(9)).abs().double()
     bias = -slopes[:, None, None] * steps ** (1 if pse_type == 2 else 0.5)
-    speed = MINDSPORE["Functional.speed_fusion_attention"].reference
+    speed = TABLES["mindspore"]["Functional.speed_fusion_attention"].reference
     tested = speed(q, k, v, 4, "BNSD", pse=slopes, scale=0.5, pse_type=pse_type, q_start_idx=(3,))[0]
     assert_same(tested, dense(q, k, v, 0.5, bias=bias), (q, k, v))
 
@@ -253,7 +253,7 @@ def test_the_explicit_gradient_is_autograds(layout):
     output, peaks, totals, *_ = FUSION.reference(*leaves, 4, layout, scale=0.4, **options)
     grad = normal(*output.shape).detach()
     saved = {"attention_in": output * 0, "softmax_max": peaks * 0, "softmax_sum": totals * 0}
-    row = PYTORCH["NPU.npu_fusion_attention_grad"]
+    row = TABLES["pytorch"]["NPU.npu_fusion_attention_grad"]
     arguments = Arguments([*(x.detach() for x in leaves), grad, 4, layout], {"scale_value": 0.4, **options, **saved})
     row.constrain(arguments, None)
     assert_same(row.reference(*arguments.args, **arguments.kwargs)[:3], torch.autograd.grad(output, leaves, grad))
@@ -261,7 +261,7 @@ def test_the_explicit_gradient_is_autograds(layout):
 
 def test_prompt_attention_is_causal_only_with_a_mask_and_heeds_lengths():
     q, k, v = inputs()
-    row = MINDSPORE["Functional.prompt_flash_attention"]
+    row = TABLES["mindspore"]["Functional.prompt_flash_attention"]
     options = {"num_heads": 4, "num_key_value_heads": 2, "input_layout": "BNSD"}
     assert_same(row.reference(q, k, v, **options), dense(q, k, v))
     tested = row.reference(q, k, v, TOKEN, [7, 4], [9, 5], sparse_mode=3, **options)
@@ -273,7 +273,7 @@ def test_prompt_attention_is_causal_only_with_a_mask_and_heeds_lengths():
 
 def test_incremental_attention_reads_pages_padding_and_quantised_caches():
     q, k, v = inputs(rows=1, columns=8)
-    row = MINDSPORE["Functional.incre_flash_attention"]
+    row = TABLES["mindspore"]["Functional.incre_flash_attention"]
     options = {"num_heads": 4, "num_key_value_heads": 2, "scale_value": 0.3}
     flat_q, flat_k, flat_v = (TO_LAYOUT["BSH"](x) for x in (q, k, v))
 

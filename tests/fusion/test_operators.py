@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from bench_functions.api import Arguments, Unsupported
-from bench_functions.fusion import MINDSPORE, PYTORCH
+from bench_functions.fusion import TABLES
 
 close = torch.testing.assert_close
 
@@ -22,11 +22,11 @@ def normal(*shape):
 
 
 def npu(name):
-    return PYTORCH[f"NPU.npu_{name}"].reference
+    return TABLES["pytorch"][f"NPU.npu_{name}"].reference
 
 
 def ops(name):
-    return MINDSPORE[f"Functional.{name}"].reference
+    return TABLES["mindspore"][f"Functional.{name}"].reference
 
 
 def same_with_gradients(tested, expected, *leaves):
@@ -49,7 +49,7 @@ def test_rms_norms(covered):
 
 def test_statistics_stay_float32_and_the_sum_may_be_rounded_first():
     x, other, gamma = (torch.randn(shape).half() for shape in ((3, 8), (3, 8), 8))
-    row = PYTORCH["NPU.npu_add_rms_norm"]
+    row = TABLES["pytorch"]["NPU.npu_add_rms_norm"]
     assert [y.dtype for y in row.reference(x, other, gamma)] == [torch.half, torch.float, torch.half]
     rounding = row.restore(Arguments([x, other, gamma]), [])[1].api.reference
     close(rounding(x.double(), other.double(), gamma.double())[1], npu("rms_norm")((x + other).double(), gamma)[1])
@@ -111,14 +111,14 @@ def test_masked_softmax():
     weights = (x / 2).exp().tril()
     close(y, weights / weights.sum(-1, keepdim=True))
     close(npu("scaled_masked_softmax_backward")(grad, y, mask, 0.5, False), torch.autograd.grad(y, x, grad)[0])
-    row, hidden = PYTORCH["NPU.npu_scaled_masked_softmax"], Arguments([x, ~mask])
+    row, hidden = TABLES["pytorch"]["NPU.npu_scaled_masked_softmax"], Arguments([x, ~mask])
     assert row.canonical(hidden, [x * 0 + 1])[0].sum(-1)[0, 0].tolist() == [4, 4, 4, 0]
 
 
 def test_products_transposes_and_losses():
     x, weight, grad = normal(3, 4), normal(5, 4), normal(3, 5)
     close(npu("linear_backward")(grad, x, weight), (grad @ weight, grad.T @ x))
-    close(PYTORCH["NPU.matmul_backward"].reference(grad, x, weight.T, (False, True)), (None, x.T @ grad))
+    close(TABLES["pytorch"]["NPU.matmul_backward"].reference(grad, x, weight.T, (False, True)), (None, x.T @ grad))
     cube = normal(2, 3, 4)
     y = npu("confusion_transpose")(cube, (2, 0, 1), (8, 3), True)
     close(y, torch.einsum("abc->cab", cube).reshape(8, 3))
@@ -156,7 +156,10 @@ def test_gating_routing_and_combining_make_a_mixture():
 
 
 def test_tied_experts_are_equally_right_and_finished_rows_are_marked():
-    row, given = PYTORCH["NPU.npu_moe_gating_top_k_softmax"], Arguments([torch.tensor([[1.0, 1.0, 0.0]] * 2), None, 1])
+    row, given = (
+        TABLES["pytorch"]["NPU.npu_moe_gating_top_k_softmax"],
+        Arguments([torch.tensor([[1.0, 1.0, 0.0]] * 2), None, 1]),
+    )
     values, _, rows = row.reference(*given.args)
     forms = [row.canonical(given, [values, torch.full((2, 1), expert), rows])[1] for expert in range(3)]
     assert forms[0].equal(forms[1]) and not forms[0].equal(forms[2])
@@ -167,12 +170,12 @@ def test_grouped_matmul_forms():
     x, weight, bias, sizes = normal(6, 4), normal(3, 4, 5), normal(3, 5), torch.tensor([2, 0, 4])
     owner = torch.arange(3).repeat_interleave(sizes)
     expected = torch.einsum("tk,tkn->tn", x, weight[owner]) + bias[owner]
-    close(PYTORCH["MindSpeed.npu_gmm_v2"].reference(x, weight, bias=bias, group_list=sizes), expected)
+    close(TABLES["pytorch"]["MindSpeed.npu_gmm_v2"].reference(x, weight, bias=bias, group_list=sizes), expected)
     close(torch.cat(npu("grouped_matmul")(x.split([2, 0, 4]), tuple(weight), bias=tuple(bias))), expected)
     by_sum = ops("grouped_matmul")([x], [expected], group_list=[2, 2, 6], split_item=3, group_type=2, transpose_a=True)
     close(by_sum[0], torch.einsum("te,tk,tn->ekn", functional.one_hot(owner).double(), x, expected))
     given = Arguments([[x], [weight]], {"group_list": torch.tensor([9, 1, 3]), "split_item": 2})
-    PYTORCH["NPU.npu_grouped_matmul"].constrain(given, torch.Generator())
+    TABLES["pytorch"]["NPU.npu_grouped_matmul"].constrain(given, torch.Generator())
     assert given.kwargs["group_list"].diff().min() >= 0 and given.kwargs["group_list"][-1] == 6
     with pytest.raises(Unsupported, match="scale"):
         npu("grouped_matmul")([x], [weight], scale=[bias])

@@ -115,7 +115,7 @@ def _numbers(text):
 
 
 def test_the_documented_examples_agree_with_the_references(monkeypatch):
-    names = {f"Functional.{name}" for name in mindspore_ops.ROWS} | mindspore_tensor.TABLE.keys()
+    names = {f"Functional.{name}" for name in mindspore_ops.OPS} | mindspore_tensor.TABLE.keys()
     compared, failures = [], []
     for name in sorted(names - LEFT_OUT):
         ms.ms_memory_recycle()

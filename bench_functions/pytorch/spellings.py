@@ -1,0 +1,91 @@
+"""Each row under all the names that dumps give it: as a function, a method, an operator, in place and on lists."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from bench_functions import constraints
+from bench_functions.api import Api, Kind, Table
+from bench_functions.arguments import INPUT
+from bench_functions.pytorch import OPERATORS, TORCH, batched, indexing, layers, linalg, namesakes, nn, recurrent
+
+# Operators that libraries call through `torch.ops.aten`, where they have the signature of the function.
+_ATEN = """abs add addmm amax baddbmm bmm cat clamp clone convolution cos cumsum div embedding eq exp gather ge gt
+    index_put index_put_ index_select le log lt masked_fill matmul mean mm mul native_layer_norm ne neg permute pow relu
+    reshape rsqrt scatter_add select sigmoid sin sqrt squeeze stack sub sum t tanh transpose unsqueeze where"""
+
+
+def _bound(namespace: Any, rows: Table) -> Table:
+    """The rows that a namespace has, with their in-place forms."""
+    table = {}
+    for name, row in rows.items():
+        if callable(function := getattr(namespace, name, None)):
+            table[name] = row if function is row.reference else row.derive(function)
+        if function := getattr(namespace, f"{name}_", None):
+            table[f"{name}_"] = row.derive(function, mutates=True, autocast=False)
+        if function := getattr(namespace, f"{name}_copy", None):
+            table.setdefault(f"{name}_copy", row.derive(function))
+    return table
+
+
+def _operators() -> Table:
+    rows = {f"__{name}__": TORCH["item"] for name in ("bool", "float", "index", "int", "len", "nonzero")}
+    for operator, name in OPERATORS.items():
+        row = rows[f"__{operator}__"] = TORCH[name].derive(restore=None if name == "matmul" else batched.align_operands)
+        rows[f"__i{operator}__"] = row.derive(mutates=True)
+        rows[f"__r{operator}__"] = row.derive(constrain=constraints.nonzero_divisor(INPUT) if row.steps else None)
+    return rows
+
+
+def _foreach() -> Table:
+    known = TORCH | {"copy": TORCH["copy_"], "zero": TORCH["zero_"]}
+    rows = {}
+    for name in vars(torch):
+        if name.startswith("_foreach_") and (row := known.get(name.removeprefix("_foreach_").rstrip("_"))):
+            rows[name] = row.derive(restore=None, canonical=None, mutates=name.endswith("_"))
+    return rows
+
+
+def _functions() -> Table:
+    table = _bound(torch, TORCH | _foreach()) | layers.TABLE | recurrent.TABLE
+    table["svd"] = linalg.with_fixed_signs(table["svd"])
+    for space, rows in (("linalg", linalg.LINALG), ("fft", linalg.FFT), ("special", linalg.SPECIAL)):
+        for name, row in rows.items():
+            row = row.derive(path=f"torch.{space}.{name}")
+            if name in ("eig", "eigh", "svd"):
+                row = linalg.with_fixed_signs(row, transposed=name == "svd")
+            table[f"{space}.{name}"] = row
+            table.setdefault(name, row)
+    for name in namesakes.NAMES:
+        table[name] = table[name].derive(
+            restore=partial(namesakes.readings, name, table[name], table[f"linalg.{name}"])
+        )
+    return table
+
+
+def _as_array(tensor: torch.Tensor, force: bool = False) -> torch.Tensor:
+    return torch.from_numpy(tensor.numpy(force=True))
+
+
+def _moved(tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    return tensor.clone()
+
+
+def _methods() -> Table:
+    table = _bound(torch.Tensor, TORCH | _operators())
+    # A replay copies every tensor to the device and back, whichever device the dump names.
+    table |= dict.fromkeys(("cpu", "cuda", "npu"), Api(_moved, Kind.EXACT, path=_moved))
+    return table | {"numpy": Api(lambda tensor, force=False: tensor.detach(), Kind.EXACT, path=_as_array)}
+
+
+_FUNCTIONS = _functions()
+_BY_PREFIX = {
+    "Torch": _FUNCTIONS,
+    "Tensor": _methods(),
+    "Functional": _bound(functional, nn.TABLE) | nn.TABLE,
+    "Aten": {name: _FUNCTIONS[name] for name in _ATEN.split()} | {"index": indexing.ATEN_INDEX},
+    "VF": {name: row for name, row in _FUNCTIONS.items() if name.startswith(("gru", "lstm", "rnn_"))},
+}
+TABLE: Table = {f"{prefix}.{name}": row for prefix, rows in _BY_PREFIX.items() for name, row in rows.items()}
