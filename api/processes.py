@@ -32,7 +32,7 @@ class ProcessDied(Exception):
         return "the job's process was killed"
 
 
-class _Process:
+class _JobProcess:
     def __init__(self, store_lock: int) -> None:
         ours, theirs = socket.socketpair()
         with ours, theirs:
@@ -92,14 +92,14 @@ class JobProcesses:
 
     def __init__(self, pool: WorkerPool, store_lock: int) -> None:
         self._pool, self._store_lock = pool, store_lock
-        self._idle = [_Process(store_lock)]
+        self._idle = [_JobProcess(store_lock)]
 
     async def run(
         self, order: Order, on_progress: Callable[[int, int], Any] = lambda *_: None, limit: float | None = None
     ) -> dict[str, Any]:
         """Raises what the order raised, or ProcessDied, as it also does after `limit` seconds of work."""
         self._idle = [process for process in self._idle if process.child.poll() is None]
-        process = self._idle.pop() if self._idle else _Process(self._store_lock)
+        process = self._idle.pop() if self._idle else _JobProcess(self._store_lock)
         outcome: dict[str, Any] | Exception = ProcessDied()
         try:
             outcome = await asyncio.to_thread(process.converse, order, self._pool, on_progress, limit)
@@ -108,7 +108,7 @@ class JobProcesses:
                 self._idle.append(process)
             else:
                 process.child.kill()  # its thread then sees the end of the connection, and withdraws its cases
-                self._idle = self._idle or [_Process(self._store_lock)]
+                self._idle = self._idle or [_JobProcess(self._store_lock)]
                 await asyncio.to_thread(_clear_away, process, order)
         if isinstance(outcome, Exception):
             raise outcome
@@ -119,6 +119,6 @@ class JobProcesses:
             process.kill()
 
 
-def _clear_away(process: _Process, order: Order) -> None:
+def _clear_away(process: _JobProcess, order: Order) -> None:
     process.kill()
     shutil.rmtree(order.scratch, ignore_errors=True)

@@ -43,7 +43,7 @@ class _Work:
 
 
 @dataclass
-class _Job:
+class _Batch:
     keys: Sequence[SlotKey]
     waiting: deque[_Work]
     results: queue.SimpleQueue[tuple[int, Any]] = field(default_factory=queue.SimpleQueue)
@@ -71,7 +71,7 @@ class WorkerPool:
         self._workers = workers or max(1, min(self._cores, self._memory // (2 * _WORKER_MEMORY)))
         self._servers = ForkServers()
         self._changed = threading.Condition()
-        self._jobs: list[_Job] = []
+        self._jobs: list[_Batch] = []
         self._threads: dict[SlotKey, threading.Thread] = {}
         self._environments: dict[tuple[str, tuple[SlotKey, ...]], Environment] = {}
         self._reserved = self._busy = 0
@@ -101,7 +101,7 @@ class WorkerPool:
         if (framework, keys) not in self._environments:
             opening = _Work([(0, lambda slot, _threads, cancelled: slot.describe(framework, cancelled))])
             groups = [[*keys, _SPARE]] if keys[0][0] == "cpu" else [[key] for key in keys]
-            jobs = [self._submit(_Job(group, deque([opening]))) for group in groups]
+            jobs = [self._submit(_Batch(group, deque([opening]))) for group in groups]
             try:
                 found = [item[1] for job in jobs for item in self._collect(job, 1) if item]
             except DeviceError as error:
@@ -122,7 +122,7 @@ class WorkerPool:
         keys = self._keys(on_device.framework, on_device.options.device)
         works = sorted(self._chained(tasks), key=lambda work: -work.cost)
         yield from self._collect(
-            self._submit(_Job([*keys, _SPARE] if keys[0][0] == "cpu" else keys, deque(works))), len(tasks)
+            self._submit(_Batch([*keys, _SPARE] if keys[0][0] == "cpu" else keys, deque(works))), len(tasks)
         )
 
     def _keys(self, framework: str | None, device: str) -> list[SlotKey]:
@@ -156,7 +156,7 @@ class WorkerPool:
         useful = min(threads, _MOST_THREADS, 1 + int(cost / _COST_PER_THREAD))
         return task.see_through(HeldSlot(slot, task.framework, useful, self._memory, stop))
 
-    def _submit(self, job: _Job) -> _Job:
+    def _submit(self, job: _Batch) -> _Batch:
         with self._changed:
             self._jobs.append(job)
             for key in job.keys:
@@ -166,12 +166,12 @@ class WorkerPool:
             self._changed.notify_all()
         return job
 
-    def _withdraw(self, job: _Job) -> None:
+    def _withdraw(self, job: _Batch) -> None:
         with self._changed:
             job.cancelled = True
             self._jobs = [other for other in self._jobs if other is not job]
 
-    def _collect(self, job: _Job, count: int) -> Generator[tuple[int, Any] | None, None, None]:
+    def _collect(self, job: _Batch, count: int) -> Generator[tuple[int, Any] | None, None, None]:
         try:
             while count:
                 if self._closed:
@@ -188,7 +188,7 @@ class WorkerPool:
         finally:
             self._withdraw(job)
 
-    def _next(self, key: SlotKey) -> tuple[_Job, _Work] | None:
+    def _next(self, key: SlotKey) -> tuple[_Batch, _Work] | None:
         """From the job that has been served least: its longest case if that fits in memory, else its shortest."""
         jobs = [job for job in self._jobs if job.waiting and key in job.keys]
         if key == _SPARE:
@@ -201,7 +201,7 @@ class WorkerPool:
                     return job, work
         return None
 
-    def _is_stopped(self, job: _Job) -> bool:
+    def _is_stopped(self, job: _Batch) -> bool:
         return job.cancelled or self._closed
 
     def _serve(self, key: SlotKey) -> None:
