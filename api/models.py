@@ -36,6 +36,7 @@ class Submission(BaseModel):
     probe: str = Field("layout", description="all, none, or a list of values and shapes")
     include: list[str] = Field([], max_length=100, description="Only calls that match one of these globs")
     exclude: list[str] = Field([], max_length=100, description="No call that matches one of these globs")
+    timeout: float | None = Field(None, gt=0, le=3600, description="Seconds after which a device call counts as hung")
     strict: bool = Field(False, description="Count warnings as findings")
 
     def options(self) -> dict[str, Any]:

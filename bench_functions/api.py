@@ -86,6 +86,7 @@ class Reading:
     api: "Api | None" = None  # where one dumped name stands for several functions
     unlikely: bool = False  # an output that fits only this reading is a warning
     cpu_only: bool = False  # a quirk of the CPU's kernel, which must not excuse an NPU's
+    npu_only: bool = False  # a documented trait of the NPU's, which must not excuse another device
     replay_only: bool = False  # it fixes what the recorded call drew at random, so their values cannot be compared
 
 
@@ -149,6 +150,8 @@ class Api:
     reads_layout: bool = False
     # Its kernels take contiguous tensors only, as those of optimizers do, so no probe gives it others.
     contiguous_only: bool = False
+    # The arguments that must stay in the host's memory, such as sequence lengths. Each is picked as an `Arg` does.
+    on_host: tuple[Callable[[Arguments], Any], ...] = ()
     # Changing the dtype is its own work, so its output's dtype shows no mixed precision.
     casts: bool = False
 

@@ -50,7 +50,8 @@ def check(
         if pool is None:
             pool = stack.enter_context(WorkerPool(options.workers, options.ray, options.max_memory))
             expected, task = peek(dump)
-            pool.start_imports(options.target or (expected if options.replay or task not in TENSOR_TASKS else None))
+            replays = options.replay or task not in TENSOR_TASKS
+            pool.start_imports(options.target or (expected if replays else None), options.device)
         # These load while the workers import their frameworks.
         from checker.reports.baseline import read_baseline
 
@@ -147,7 +148,7 @@ def _identity(dumps: Sequence[Dump], options: Options, environment: Environment 
         **{name: value for name, value in asdict(options).items() if name not in _FREE_ON_RESUME},
         "references": references,
         "device": environment and (environment.framework, environment.device),
-        "versions": bench_versions() | (environment.versions if environment else {}),
+        "versions": bench_versions() | (environment.versions | environment.variables if environment else {}),
     }
 
 

@@ -179,6 +179,7 @@ class Environment:
     device: str  # cpu, npu or cuda
     device_name: str  # as its maker calls it
     versions: dict[str, str]  # of apicheck, torch, MindSpore, CANN and so on
+    variables: dict[str, str] = field(default_factory=dict)  # of the environment: those set that change kernels
 
 
 @dataclass(slots=True)

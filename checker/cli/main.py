@@ -58,6 +58,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Or `import torch` loads an installed torch_npu, which fails unless CANN's set_env.sh has been sourced.
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     try:
         args = _parse(list(sys.argv[1:] if argv is None else argv))
         status: int = args.execute(args)

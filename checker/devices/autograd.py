@@ -35,6 +35,7 @@ class TorchExecution:
         buffers: Sequence[tuple[Guards, torch.Tensor]] = (),
     ) -> None:
         self._leaves = [leaf.detach().requires_grad_(at in wanted) for at, leaf in enumerate(arguments.tensors)]
+        self.notes: list[str] = []
         self._function, self._wanted, self._writes, self._buffers = function, wanted, writes, buffers
         # Autograd refuses to write to a leaf.
         self._given = [leaf.clone() if writes and leaf.requires_grad else leaf for leaf in self._leaves]

@@ -1,7 +1,8 @@
 """The one interface to a device. Tensors cross it as torch tensors on the CPU, with the strides to be used."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Protocol
 
@@ -21,8 +22,22 @@ class Skip(Exception):
         self.reason = reason
 
 
+@dataclass(frozen=True)
+class Placement:
+    """Where a tensor of a PyTorch call lay, if not simply in the device's memory."""
+
+    on_host: bool = False
+    npu_format: int | None = None
+    strides: tuple[int, ...] | None = None  # of a view of memory in that format
+
+
+RAN_ON_HOST = "the framework has no kernel for this device, and ran all or part of the {} pass on the host"
+
+
 class Execution(Protocol):
     """A call whose tensors are on the device. Unless it writes to them, it can run any number of times."""
+
+    notes: list[str]  # for the row, on how it has run so far
 
     def forward(self) -> list[Any]:
         """The flat outputs."""
@@ -36,14 +51,23 @@ class Execution(Protocol):
     def guards_intact(self) -> bool: ...
 
 
+@dataclass(frozen=True)
+class DeviceCall:
+    framework: str  # the dump's
+    name: str
+    api: Api
+    arguments: Arguments
+    wanted: Sequence[int]  # the tensors that will need a gradient
+    guarded: bool  # they are to lie among guard values
+    placements: Mapping[int, Placement]  # by the tensor's place among the arguments
+
+
 class Device(Protocol):
     environment: Environment
     shares_bench_kernels: bool
 
-    def prepare(
-        self, framework: str, name: str, api: Api, arguments: Arguments, wanted: Sequence[int], guarded: bool
-    ) -> Execution:
-        """Copies the tensors of a call from a dump of `framework`. `wanted` ones will need a gradient."""
+    def prepare(self, call: DeviceCall) -> Execution:
+        """Copies the call's tensors to the device."""
 
 
 def writes_arguments(api: Api, arguments: Arguments) -> bool:

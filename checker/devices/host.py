@@ -10,6 +10,13 @@ from pathlib import Path
 import psutil
 
 _NODES = {"npu": ("davinci[0-9]*", "ASCEND_RT_VISIBLE_DEVICES"), "cuda": ("nvidia[0-9]*", "CUDA_VISIBLE_DEVICES")}
+# These change what a single kernel computes, or which one is chosen.
+KERNEL_VARIABLES = (
+    *("TORCH_NPU_USE_COMPATIBLE_IMPL", "TORCH_NPU_LEGACY_IMPL_LIST", "CLOSE_MATMUL_K_SHIFT"),
+    *("ATB_MATMUL_SHUFFLE_K_ENABLE", "INF_NAN_MODE_ENABLE", "INF_NAN_MODE_FORCE_DISABLE"),
+    *("MS_ASCEND_CHECK_OVERFLOW_MODE", "CUBLAS_WORKSPACE_CONFIG", "NVIDIA_TF32_OVERRIDE"),
+    *("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "MKL_CBWR", "ONEDNN_DEFAULT_FPMATH_MODE", "ATEN_CPU_CAPABILITY"),
+)
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -42,6 +49,10 @@ def usable_memory() -> int:
 def processor_name() -> str:
     named = re.search(r"model name\s*: (.+)", _read(Path("/proc/cpuinfo")))
     return named[1] if named else platform.machine()
+
+
+def kernel_variables() -> dict[str, str]:
+    return {name: os.environ[name] for name in KERNEL_VARIABLES if name in os.environ}
 
 
 def cann_versions() -> dict[str, str]:

@@ -5,6 +5,14 @@ import re
 from checker.records import SkipReason
 
 _LONGEST_GIST = 300
+_LONGEST_CANN_REASON = 400
+# What torch_npu and CANN put around a message. A process id could be taken for one of CANN's codes.
+_TRIMMINGS = re.compile(
+    r"\[ERROR\] [\d:-]+ \(PID:.*|\[PID: ?\d+\]|\d{4}-\d\d-\d\d-[\d:.]+|\S+\.cpp:\d+ NPU function error:"
+    r"|E[A-Z\d]9999: Inner Error!|TraceBack \(most recent call last\):|Rectify the fault based on .*"
+    r"|- Ascend Error Message:|\(Please search \"CANN Common Error Analysis.*"
+)
+_CANN_REASON = re.compile(r"\S*\bE[A-Z\d]\d{4}\b.*")
 # A kernel ran and went wrong. Such a message may go on to say that something "is not supported".
 _FAULT = re.compile(
     r"CUDA error(?!: out of memory)|illegal (memory access|instruction|address)|misaligned address|device-side assert"
@@ -32,13 +40,15 @@ _BAD_ARGUMENT = re.compile(
 
 
 def gist(error: BaseException) -> str:
-    """An exception in one line, without MindSpore's rules and C++ stack."""
-    words = " ".join(line for line in _text(error).splitlines() if line.strip("- ")).split()
-    return f"{type(error).__name__}: {' '.join(words)}"[:_LONGEST_GIST].rstrip(" -")
+    """An exception in one line, without MindSpore's rules and C++ stack. CANN's reason, which comes last, is kept."""
+    text = " ".join(" ".join(line for line in _text(error).splitlines() if line.strip("- ")).split())
+    reason = found[0] if (found := _CANN_REASON.search(text)) else ""
+    opening = f"{type(error).__name__}: {text.removesuffix(reason)}"[:_LONGEST_GIST].rstrip(" -")
+    return f"{opening} {reason[:_LONGEST_CANN_REASON]}".rstrip()
 
 
 def _text(error: BaseException) -> str:
-    return str(error).split("C++ Call Stack")[0]
+    return _TRIMMINGS.sub("", str(error).split("C++ Call Stack")[0])
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -3,27 +3,30 @@
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 import torch
 from mindspore import mint
+from mindspore.common import np_dtype
 
 from bench_functions.api import Api, Arguments
 from bench_functions.counterparts import to_mindspore
 from bench_functions.trees import leaves
-from checker.devices.base import Execution, Gradients, Skip, writes_arguments
+from checker.devices.base import RAN_ON_HOST, DeviceCall, Execution, Gradients, Skip, writes_arguments
 from checker.devices.guards import Guards
-from checker.devices.host import cann_versions, processor_name
+from checker.devices.host import cann_versions, kernel_variables, processor_name
 from checker.devices.messages import gist, refusal
 from checker.devices.resolve import NAMESPACES, resolve
 from checker.errors import DeviceError
 from checker.inputs.layouts import axis_order, inverse
 from checker.records import Environment, SkipReason
 from checker.scoring.precision import dtype_name
+
+_NUMPY_BFLOAT16 = getattr(np_dtype, "bfloat16", None)  # there only under the NumPy that MindSpore was built for
 
 
 def _argument(value: Any) -> Any:
@@ -46,9 +49,27 @@ def _upload(tensor: torch.Tensor) -> Any:
 
 def _hand_over(tensor: torch.Tensor) -> Any:
     """On the CPU the result shares the tensor's memory."""
-    if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64):
-        return ms.Tensor(tensor.float().numpy(), dtype=_argument(tensor.dtype))  # NumPy lacks these dtypes
-    return ms.Tensor.from_numpy(tensor.numpy())
+    if not _keeps_bits(tensor.dtype):
+        result = ms.Tensor(tensor.float().numpy(), dtype=_argument(tensor.dtype))
+    elif tensor.dtype == torch.bfloat16:
+        result = ms.Tensor.from_numpy(tensor.view(torch.int16).numpy().view(_NUMPY_BFLOAT16))
+    else:
+        result = ms.Tensor.from_numpy(tensor.numpy())
+    # Left on the host, it would be moved by most operators, but `copy_` would then launch no kernel.
+    return result.move_to("Ascend") if _on_ascend() else result
+
+
+def _keeps_bits(dtype: torch.dtype) -> bool:
+    """A dtype that NumPy lacks travels as float32."""
+    if dtype == torch.bfloat16:
+        return _NUMPY_BFLOAT16 is not None
+    return not dtype.is_floating_point or dtype.itemsize > 1
+
+
+@cache
+def _on_ascend() -> bool:
+    """Ask only once the device has been set."""
+    return ms.get_context("device_target") == "Ascend"
 
 
 def _view(span: Any, guards: Guards) -> Any:
@@ -65,9 +86,12 @@ def _download(value: Any) -> Any:
         return torch.from_numpy(np.array(value.astype(np.float32) if value.dtype.kind == "V" else value))
     if not isinstance(value, ms.Tensor):
         return value.item() if isinstance(value, np.generic) else value
-    if value.dtype == ms.bfloat16:
+    if value.dtype == ms.bfloat16 and not _keeps_bits(torch.bfloat16):
         return _download(value.float()).bfloat16()
-    return torch.from_numpy(np.require(value.asnumpy(), requirements=("C", "W")))
+    array = np.require(value.asnumpy(), requirements=("C", "W"))
+    if value.dtype == ms.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 @dataclass
@@ -78,12 +102,16 @@ class _MindSporeExecution:
     _wanted: Sequence[int]
     _writes: bool
     _buffers: list[tuple[Guards, Any]]
+    notes: list[str] = field(default_factory=list)
 
     def forward(self) -> list[Any]:
         if self._wanted:
             _, self._pull = ms.vjp(self._call, *(self._leaves[at] for at in self._wanted))
         else:
             self._call()
+        tensors = [output for output in self._results if isinstance(output, ms.Tensor)]
+        if _on_ascend() and self._leaves and tensors and all(str(output.device).lower() == "cpu" for output in tensors):
+            self.notes = [RAN_ON_HOST.format("forward")]
         self._outputs = [_download(output) for output in self._results]
         return self._outputs
 
@@ -140,24 +168,22 @@ class MindSporeDevice:
         with suppress(SystemError):  # under NumPy 2 the first such call of a process fails
             probe.permute(1, 0)
         mint.neg(probe).asnumpy()
-        self.environment = Environment("mindspore", kind, name, versions)
+        self.environment = Environment("mindspore", kind, name, versions, kernel_variables())
 
-    def prepare(
-        self, framework: str, name: str, api: Api, arguments: Arguments, wanted: Sequence[int], guarded: bool
-    ) -> Execution:
+    def prepare(self, call: DeviceCall) -> Execution:
+        api, arguments = call.api, call.arguments
         if self.environment.device == "cpu":
             ms.ms_memory_recycle()  # the CPU's scatter keeps the mode of an earlier call (docs/findings.md)
-        function, uploaded, buffers = self._function(framework, name, api, arguments), [], []
+        function, uploaded, buffers = self._function(call.framework, call.name, api, arguments), [], []
         for tensor in arguments.tensors:
-            # The way through float32 would change the bits of a bfloat16 guard.
-            if guarded and tensor.numel() > 1 and tensor.dtype != torch.bfloat16:
+            if call.guarded and tensor.numel() > 1 and _keeps_bits(tensor.dtype):
                 guards = Guards(tensor)
                 buffers.append((guards, _hand_over(guards.buffer(tensor))))
                 uploaded.append(_view(mint.narrow(buffers[-1][1], 0, guards.margin, guards.span), guards))
             else:
                 uploaded.append(_upload(tensor))
         tensors, writes = [self._adapted(tensor) for tensor in uploaded], writes_arguments(api, arguments)
-        return _MindSporeExecution(function, arguments, tensors, wanted, writes, buffers)
+        return _MindSporeExecution(function, arguments, tensors, call.wanted, writes, buffers)
 
     def _adapted(self, tensor: Any) -> Any:
         return tensor
@@ -166,9 +192,16 @@ class MindSporeDevice:
         if framework != "mindspore":
             return _counterpart(name, arguments)
         function = resolve(name, api, NAMESPACES["mindspore"])
+        if name == "Tensor.__setitem__":
+            return _set_item
         if name.startswith("Primitive.") and isinstance(function, type):
             return partial(_call_primitive, function)
         return function
+
+
+def _set_item(receiver: Any, index: Any, value: Any) -> None:
+    """On Ascend the method returns the part that it wrote to, and on the CPU the whole tensor."""
+    receiver[index] = value
 
 
 def _call_primitive(primitive: type, /, *args: Any, **kwargs: Any) -> Any:

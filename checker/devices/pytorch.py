@@ -1,20 +1,20 @@
 """PyTorch on the CPU, a CUDA GPU or, through torch_npu, an Ascend NPU."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib import import_module
 from typing import Any
 
 import torch
 
-from bench_functions.api import Api, Arguments
 from checker.devices.autograd import TorchExecution, strided_copy
-from checker.devices.base import Execution, Skip, writes_arguments
+from checker.devices.base import DeviceCall, Execution, Placement, Skip, writes_arguments
 from checker.devices.guards import GuardedAllocations, Guards
-from checker.devices.host import cann_versions, processor_name
+from checker.devices.host import cann_versions, kernel_variables, processor_name
 from checker.devices.resolve import NAMESPACES, resolve
 from checker.errors import DeviceError
 from checker.records import Environment, SkipReason
+
+_PLAIN = Placement()
 
 
 class PyTorchDevice:
@@ -33,33 +33,46 @@ class PyTorchDevice:
             versions["cuda"] = str(torch.version.cuda)
         self._device = torch.device("cpu") if kind == "cpu" else torch.device(kind, index)
         torch.ones(1, device=self._device).cpu()
-        self.environment = Environment("pytorch", kind, name, versions)
+        self._npu = import_module("checker.devices.npu").Npu() if kind == "npu" else None
+        self.environment = Environment("pytorch", kind, name, versions, kernel_variables())
 
-    def prepare(
-        self, framework: str, name: str, api: Api, arguments: Arguments, wanted: Sequence[int], guarded: bool
-    ) -> Execution:
-        if framework == "mindspore":  # the reference is the call's translation to PyTorch
+    def prepare(self, call: DeviceCall) -> Execution:
+        api, arguments = call.api, call.arguments
+        if call.framework == "mindspore":  # the reference is the call's translation to PyTorch
             function = api.reference
-        elif name.startswith("NPU.") and self._device.type != "npu":
+        elif call.name.startswith("NPU.") and not self._npu:
             raise Skip(SkipReason.NO_KERNEL, "torch_npu operators run only on an NPU")
         else:
-            function = resolve(name, api, NAMESPACES["pytorch"])
+            function = resolve(call.name, api, NAMESPACES["pytorch"])
         surroundings: list[Any] = [] if self._device.type == "cpu" else [self._device]
         buffers: list[tuple[Guards, torch.Tensor]] = []
-        if guarded:
-            for tensor in arguments.tensors:
-                guards = Guards(tensor)
-                buffers.append((guards, guards.buffer(tensor).to(self._device)))
-            copies = [guards.view(buffer) for guards, buffer in buffers]
-            if api.path:  # torch's own functions allocate out of sight
-                surroundings.append(GuardedAllocations(buffers))
-        else:
-            copies = [strided_copy(tensor, self._device) for tensor in arguments.tensors]
+        if call.guarded and api.path:  # torch's own functions allocate out of sight
+            surroundings.append(GuardedAllocations(buffers))
 
-        def call(*args: Any, **kwargs: Any) -> Any:
+        def surrounded(*args: Any, **kwargs: Any) -> Any:
             with ExitStack() as stack:
                 for surrounding in surroundings:
                     stack.enter_context(surrounding)
                 return function(*args, **kwargs)
 
-        return TorchExecution(call, arguments.with_tensors(copies), wanted, writes_arguments(api, arguments), buffers)
+        if self._npu:
+            self._npu.allow_formats(any(placement.npu_format for placement in call.placements.values()))
+        copies = [
+            self._copy(tensor, call.placements.get(at, _PLAIN), buffers if call.guarded else None)
+            for at, tensor in enumerate(arguments.tensors)
+        ]
+        parts = surrounded, arguments.with_tensors(copies), call.wanted, writes_arguments(api, arguments), buffers
+        return self._npu.execution(call.placements, *parts) if self._npu else TorchExecution(*parts)
+
+    def _copy(
+        self, tensor: torch.Tensor, placement: Placement, buffers: list[tuple[Guards, torch.Tensor]] | None
+    ) -> torch.Tensor:
+        """With `buffers`, among guard values."""
+        if self._npu and placement.npu_format:
+            return self._npu.in_format(tensor, placement, self._device)
+        device = torch.device("cpu") if placement.on_host else self._device
+        if buffers is None:
+            return strided_copy(tensor, device)
+        guards = Guards(tensor)
+        buffers.append((guards, guards.buffer(tensor).to(device)))
+        return guards.view(buffers[-1][1])

@@ -30,6 +30,7 @@ class TensorSpec:
     data_name: str | None = None  # set when the real values are meant to be used
     is_array: bool = False  # a NumPy array, not a framework tensor
     device: str | None = None
+    npu_format: int | None = None  # CANN's number for how it lay in memory, if not in rows: 29 is FRACTAL_NZ
     identity: int | None = None  # the same number wherever one tensor appears in the dump
 
 

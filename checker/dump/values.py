@@ -12,6 +12,7 @@ from checker.dump.model import DeviceName, DType, MemoryFormat, Omitted, Opaque,
 from checker.dump.names import printable
 
 _OMITTED = Omitted()
+_LAST_NPU_FORMAT = 255  # CANN 9 has numbers up to 54
 _SCALAR = re.compile(r"(?:numpy\.)?(bool|u?int|(?:u?long)+|b?float|str)(?:_|[0-9]*)")
 
 
@@ -73,6 +74,8 @@ class Decoder:
             spec.identity = identity
         if type(device := get("device")) is str:
             spec.device = sys.intern(printable(device, 40))
+        if "npu_format" in encoded:
+            spec.npu_format = _npu_format(encoded["npu_format"])
         if "strides" in encoded:
             spec.strides = self._strides(encoded["strides"], shape)
         if "Max_except_inf_nan" in encoded or "Min_except_inf_nan" in encoded:
@@ -115,6 +118,12 @@ class Decoder:
             raise OddValue(f"the strides {_show(strides)} do not fit the shape {list(shape)}") from None
         dense = all(size == 1 or stride == math.prod(shape[axis + 1 :]) for axis, (size, stride) in enumerate(steps))
         return None if dense or 0 in shape else strides
+
+
+def _npu_format(number: Any) -> int:
+    if type(number) is not int or not 0 <= number <= _LAST_NPU_FORMAT:
+        raise OddValue(f"a tensor's npu_format is {_show(number)}")
+    return number
 
 
 def _tagged(tag: str, encoded: dict[str, Any]) -> Value:

@@ -25,6 +25,12 @@ def _dtype_name(spelling: str) -> str:
     return parse_dtype(spelling) or spelling.lower()
 
 
+def current_device() -> str:
+    """In torch's spelling. Asking a tensor for its own would wait until its kernel has been launched."""
+    target = ms.get_context("device_target")
+    return f"npu:{ms.get_context('device_id')}" if target == "Ascend" else target.lower()
+
+
 class MindSpore(Framework):
     name = "mindspore"
     tensor_type = ms.Tensor

@@ -18,6 +18,8 @@ _PIECE = 1 << 18  # elements for each thread
 _NATIVE_FLOATS = (torch.float32, torch.float64)
 _NATIVE_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+_ND = 2
+_ROW_FORMATS = (0, 1, _ND, 27, 30)  # CANN's NCHW, NHWC, ND, NDHWC and NCDHW
 
 
 class PyTorch(Framework):
@@ -118,6 +120,14 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def npu_format(tensor: torch.Tensor) -> int | None:
+    """CANN's number for a storage format such as FRACTAL_NZ. None for a tensor that lies in rows."""
+    if tensor.is_cpu or tensor.device.type != "npu":
+        return None
+    number = int(torch.ops.npu.get_npu_format(tensor))
+    return None if number in _ROW_FORMATS else number
+
+
 def has_values(tensor: torch.Tensor) -> bool:
     """False for meta, fake, sparse, nested, quantised and vmapped tensors, and for a weight that FSDP has freed."""
     return (
@@ -151,4 +161,6 @@ def _flatten(tensor: torch.Tensor) -> torch.Tensor:
     """In the order of memory, which spares a transposed tensor the copy."""
     if not tensor.is_contiguous():
         tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).contiguous()
+    if npu_format(tensor) is not None:  # few kernels take it so
+        tensor = torch.ops.npu.npu_format_cast(tensor, _ND)
     return tensor.view(-1)

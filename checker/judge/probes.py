@@ -46,6 +46,8 @@ def run_probes(plain: Replay) -> None:
                 if any(o.is_fault for o in session.kept[before:]):
                     return
                 observations = replay.launch()
+                if any(o.is_fault for o in observations):  # on an accelerator, every later launch would fail too
+                    return
                 if any(o.status.is_finding and o.direction in right for o in observations):
                     repeat_finding(replay)
                     if probe == "layout":  # strides are not to blame for what a plain repeat also shows

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from bench_functions.api import Recorded
-from checker.devices.base import Execution, Gradients, Skip, writes_arguments
+from checker.devices.base import DeviceCall, Execution, Gradients, Skip, writes_arguments
 from checker.devices.messages import rejects_arguments
 from checker.judge.bench import Outcome
 from checker.judge.comparison import Comparison
@@ -95,8 +95,9 @@ class Replay:
         with self._watched(FORWARD):
             if self._execution is None or self._writes:
                 self._execution = None  # frees the device's copies first
+                call = trial.framework, trial.name, trial.api, trial.arguments, self.wanted
                 self._execution = self.session.device.prepare(
-                    trial.framework, trial.name, trial.api, trial.arguments, self.wanted, self.variation.guarded
+                    DeviceCall(*call, self.variation.guarded, trial.placements)
                 )
             outputs = self._execution.forward()
             judges_state = self._writes and self.session.device.environment.framework == trial.framework
@@ -185,7 +186,8 @@ class Replay:
             observation.skip, observation.message = skip.reason, str(skip)
             if skip.reason is SkipReason.NO_KERNEL and self.launches > 1 and direction in self._first:
                 observation.fault, observation.skip = Failure.RAISED, None  # it has just run this very call
-        return replace(observation, launch=self.last_launch)
+        notes = self._execution.notes if self._execution else []
+        return replace(observation, launch=self.last_launch, notes=[*observation.notes, *notes])
 
     @contextmanager
     def _watched(self, direction: str) -> Iterator[None]:

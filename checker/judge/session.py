@@ -10,13 +10,14 @@ import torch
 
 from bench_functions.api import Unsupported
 from checker.devices.base import Device, Skip
+from checker.devices.builds import minding_builds
 from checker.devices.messages import gist, is_out_of_memory, refusal
 from checker.errors import InputError
 from checker.judge.task import Step, Task
 from checker.records import SkipReason
 
 DEFAULT_TIMEOUT = 20.0
-FIRST_CALL_ALLOWANCE = 120.0  # an accelerator loads and compiles kernels
+FIRST_CALL_ALLOWANCE = 120.0  # an accelerator loads or compiles an API's kernels
 # A device call may take this many times the bench's time: half-precision matmul on a CPU really is that slow.
 _CPU_BENCH_MULTIPLE = 400.0
 _ACCELERATOR_BENCH_MULTIPLE = 20.0
@@ -57,7 +58,7 @@ class Session:
     task: Task
     device: Device | None  # None for a task that needs none
     log: Callable[[Any], None] = lambda _: None  # writes where the coordinator can read, even if this process dies
-    first_task: bool = False
+    first_of_api: bool = False  # in this process
     kept: list[Any] = field(default_factory=list)
 
     def keep(self, item: Any) -> None:
@@ -70,19 +71,26 @@ class Session:
 
     def time_limit(self, bench_seconds: float) -> float:
         """For one device call."""
+        if self.task.options.timeout:
+            return self.task.options.timeout
         if self.on_accelerator:
             by_size = bench_seconds * _ACCELERATOR_BENCH_MULTIPLE
         else:  # a small case's bench time is noise
             by_size = 0.0 if self.task.case.is_small else bench_seconds * _CPU_BENCH_MULTIPLE
-        allowance = FIRST_CALL_ALLOWANCE if self.on_accelerator and self.first_task else 0.0
-        return (self.task.options.timeout or max(DEFAULT_TIMEOUT, by_size)) + allowance
+        allowance = FIRST_CALL_ALLOWANCE if self.on_accelerator and self.first_of_api else 0.0
+        return max(DEFAULT_TIMEOUT, by_size) + allowance
 
     @contextmanager
     def watched(self, about: Any, limit: float) -> Iterator[None]:
         """Around each device call. Raises Skip if the device refuses it, and otherwise DeviceRaised."""
-        self.log(Step(about, limit, time.monotonic()))
+
+        def start_clock() -> None:
+            self.log(Step(about, limit, time.monotonic()))
+
+        start_clock()
         try:
-            yield
+            with minding_builds(lambda: self.log(None), start_clock):  # a build is not the device's time
+                yield
         except Skip:
             raise
         except Exception as error:

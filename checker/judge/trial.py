@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from bench_functions.api import Api, Arguments, Reading, Recorded
 from bench_functions.catalogue import lookup
 from bench_functions.guesses import Guess
 from bench_functions.trees import leaves
-from checker.devices.base import Gradients, Skip
+from checker.devices.base import Gradients, Placement, Skip
 from checker.dump.dtypes import is_complex, is_floating
 from checker.dump.model import Call, TensorSpec, tensor_specs
 from checker.errors import InputError
@@ -44,6 +44,7 @@ class Trial:
     basis: Basis = field(default_factory=Basis)
     replay_only: bool = False
     uncast: Sequence[torch.dtype] = ()  # per tensor: its dtype before the cast of mixed precision, if there is one
+    placements: Mapping[int, Placement] = field(default_factory=dict)  # by the place among those tensors
 
     @property
     def has_backward(self) -> bool:
@@ -138,10 +139,14 @@ def build_trials(case: Case, device: str | None, constrain: bool = True) -> Iter
         found = False
         for _, alike in itertools.groupby(readings, key=lambda pair: _call_of(pair[1])):
             found = True
-            if alternatives := [pair for pair in alike if not pair[1].cpu_only or device in ("cpu", None)]:
+            if alternatives := [pair for pair in alike if _may_hold(pair[1], device)]:
                 yield from _trials(case, dumped, alternatives, device, constrain)
         if not found:
             raise Skip(SkipReason.CANNOT_REBUILD, "no attributes fit the recorded shapes")
+
+
+def _may_hold(reading: Reading, device: str | None) -> bool:
+    return device is None or not ((reading.cpu_only and device != "cpu") or (reading.npu_only and device != "npu"))
 
 
 def _call_of(reading: Reading) -> tuple[Any, ...]:
@@ -201,9 +206,26 @@ def _as_run(trial: Trial, specs: list[TensorSpec], dtype: torch.dtype | None) ->
     """With the recorded strides, and with its floating-point tensors in `dtype`."""
     tensors = [t.to(dtype) if dtype and t.is_floating_point() else t for t in trial.arguments.tensors]
     strides = [None if origin is None else specs[origin].strides for origin in trial.origins]
-    tensors = [with_strides_like(t.contiguous(), like) for t, like in zip(tensors, strides, strict=True)]
+    if not trial.api.reads_layout:  # or its reading may know the layout that the dump lost
+        tensors = [tensor.contiguous() for tensor in tensors]
+    tensors = [with_strides_like(tensor, like) for tensor, like in zip(tensors, strides, strict=True)]
     uncast = [tensor.dtype for tensor in trial.arguments.tensors] if dtype else ()
-    return replace(trial, arguments=trial.arguments.with_tensors(tensors), uncast=uncast)
+    placements = _placements(trial, specs) if trial.framework == "pytorch" else {}
+    return replace(trial, arguments=trial.arguments.with_tensors(tensors), uncast=uncast, placements=placements)
+
+
+def _placements(trial: Trial, specs: list[TensorSpec]) -> dict[int, Placement]:
+    """A call that was recorded wholly on the CPU is moved to the device whole."""
+    mixed = any(spec.device not in (None, "cpu") for spec in specs)
+    always_on_host = {id(leaf) for pick in trial.api.on_host for leaf in leaves(pick(trial.arguments))}
+    placements = {}
+    for at, (tensor, origin) in enumerate(zip(trial.arguments.tensors, trial.origins, strict=True)):
+        spec = None if origin is None else specs[origin]
+        if id(tensor) in always_on_host or (spec and mixed and spec.device == "cpu"):
+            placements[at] = Placement(on_host=True)
+        elif spec and spec.npu_format is not None and tensor.dim() == len(spec.shape):
+            placements[at] = Placement(npu_format=spec.npu_format, strides=spec.strides)
+    return placements
 
 
 def argument_slots(call: Call) -> dict[int, TensorSpec | None] | None:

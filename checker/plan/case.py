@@ -31,8 +31,8 @@ class Case:
 
     @property
     def recorded_device(self) -> str | None:
-        """Few dumps say."""
-        return next((spec.device for spec in tensor_specs(self.call.outputs) if spec.device), None)
+        """Its kind. Few dumps say."""
+        return next((spec.device.partition(":")[0] for spec in tensor_specs(self.call.outputs) if spec.device), None)
 
     @property
     def is_small(self) -> bool:

@@ -123,7 +123,8 @@ def _signature(value: Value, specs: list[TensorSpec] | None) -> Any:
         if specs is None:
             return value.dtype, value.shape
         specs.append(value)
-        return value.dtype, value.shape, value.requires_grad, value.strides, _value_class(value.min, value.max)
+        layout = value.strides if value.npu_format is None else (value.strides, value.npu_format)
+        return value.dtype, value.shape, value.requires_grad, layout, _value_class(value.min, value.max)
     if type(value) is tuple:
         return tuple([_signature(item, specs) for item in value])
     if type(value) is dict:

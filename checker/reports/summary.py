@@ -134,6 +134,7 @@ class Summary:
         if environment is None or (self.judged and not self.replayed):
             return f"Judged the outputs recorded in the dump; no device was run ({_versions(self.run.bench_versions)})."
         versions = _versions({**self.run.bench_versions, **environment.versions})
+        versions += "".join(f", {name}={value}" for name, value in environment.variables.items())
         line = f"Replayed with {environment.framework} on {environment.device} ({environment.device_name}; {versions})."
         if environment.device == "cpu":
             line += " This was the CPU: no accelerator was tested."

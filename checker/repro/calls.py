@@ -11,6 +11,7 @@ from bench_functions.api import Arguments
 from bench_functions.counterparts import to_mindspore
 from checker.devices.base import writes_arguments
 from checker.devices.resolve import NAMESPACES, candidate_paths
+from checker.inputs.layouts import axis_order
 from checker.judge.trial import Trial
 from checker.repro.source import Unwritable, argument_list, literal, tensor_source, traced
 from checker.scoring.precision import dtype_name
@@ -30,6 +31,18 @@ def torch_lines(function: Callable[..., Any], arguments: Arguments, writes: bool
         return copies.args[0] if result is None and writes and copies.args else result
 
     return traced(call, named(copies.tensors))
+
+
+def placing_lines(trial: Trial) -> list[str]:
+    """They move the tensors that did not simply lie in the device's memory."""
+    lines = []
+    for at, placement in trial.placements.items():
+        if placement.on_host:
+            lines.append(f"x{at} = x{at}.cpu()")
+        else:
+            order = axis_order(placement.strides) if placement.strides else None
+            lines.append(f"x{at} = in_format(x{at}, {placement.npu_format}, {order})")
+    return lines
 
 
 def tested_lines(trial: Trial, framework: str, installed: bool) -> tuple[list[str], str]:

@@ -20,7 +20,8 @@ from checker.judge.session import Session
 from checker.judge.trial import Trial, refit
 from checker.judge.verdict import decide
 from checker.plan.case import Case
-from checker.repro import Answer, ReproTask
+from checker.records import Failure
+from checker.repro import Answer, ReproTask, symptom_of
 from checker.repro.script import shows_failure, write_script
 from checker.repro.search import Example, Search, largest
 from checker.repro.source import Drawings, Unwritable
@@ -31,6 +32,9 @@ NOT_SHOWN = f"the script's synthesised inputs do not show the failure; {_ADVICE}
 
 
 def gather(task: ReproTask, session: Session) -> Answer:
+    raised = any(symptom_of(verdict).failure is Failure.RAISED for verdict in task.result.verdicts.values())
+    if raised and session.on_accelerator:  # after one fault every call fails, so a search would find any
+        task = replace(task, use_device=False)
     answer, search = Answer(), Search(task, session)
     try:
         trial = next(t for trials in trials_of(session) for t in trials if t.basis.reading == task.result.reading)

@@ -15,7 +15,7 @@ from checker.judge.session import DeviceRaised, Session
 from checker.records import Environment, Failure
 from checker.reports.repro import Script, render_script
 from checker.repro import ReproTask, manner
-from checker.repro.calls import named, tested_lines, torch_lines
+from checker.repro.calls import named, placing_lines, tested_lines, torch_lines
 from checker.repro.checks import checks
 from checker.repro.search import LAUNCHES_OF_A_RACE, Example
 from checker.repro.source import Drawings, literal, sample_source, tensor_source, traced
@@ -31,6 +31,8 @@ def write_script(
     environment = session.device.environment if session.device and task.case.replay else None
     framework = "pytorch" if (task.framework or trial.framework) == "pytorch" else "mindspore"
     tested, module = tested_lines(trial, framework, installed=environment is not None)
+    if framework == "pytorch":
+        tested = placing_lines(trial) + tested
     script = Script(
         about={"Call": f"{trial.name}({task.result.signature})", **_about(task, environment), "Inputs": origin},
         framework=framework,
@@ -62,6 +64,7 @@ def _about(task: ReproTask, environment: Environment | None) -> dict[str, str]:
     if environment is None:
         return {"Finding": finding, "Seen on": "the device that made the dump, in the outputs that it recorded"}
     versions = ", ".join(f"{name} {version}" for name, version in environment.versions.items())
+    versions += "".join(f", {name}={value}" for name, value in environment.variables.items())
     return {"Finding": finding, "Seen on": f"{environment.device} ({environment.device_name}) with {versions}"}
 
 

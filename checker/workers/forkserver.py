@@ -14,6 +14,7 @@ import tempfile
 import threading
 import traceback
 from contextlib import suppress
+from enum import Enum
 from importlib import import_module
 from multiprocessing.connection import Connection
 
@@ -26,22 +27,38 @@ _DEFAULT_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # NumPy's BLAS is not used, and starts a thread per core
     "GOMP_SPINCOUNT": "10000",  # idle threads would spin 30 times longer, on cores that others need
     "THP_MEM_ALLOC_ENABLE": "1",  # torch then asks for huge pages, which saves most page faults
-    "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # torch_npu beside MindSpore would claim the device
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),  # keep the scorer's blocks from going back to the system each time
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+}
+# Whatever the user's own environment says.
+_FIXED_ENVIRONMENT = {
+    "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # torch_npu beside MindSpore would claim the device
+    "ASCEND_LAUNCH_BLOCKING": "1",  # after one error in its queue, torch_npu drops every kernel and raises nothing
 }
 _START = "import sys; sys.path[:] = sys.argv[3:]; from checker.workers.forkserver import main; main()"
 
 
+class Imports(Enum):
+    TORCH = "torch"
+    TORCH_NPU = "torch_npu"
+    MINDSPORE = "mindspore"
+
+    @staticmethod
+    def needed(framework: str, kind: str) -> "Imports":
+        if framework != "pytorch":
+            return Imports.MINDSPORE
+        return Imports.TORCH_NPU if kind == "npu" else Imports.TORCH
+
+
 class ForkServer:
-    def __init__(self, with_mindspore: bool) -> None:
+    def __init__(self, imports: Imports) -> None:
         self._lock = threading.Lock()
         self._control, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), str(int(with_mindspore)), *sys.path],
-                env=_DEFAULT_ENVIRONMENT | dict(os.environ),
+                [sys.executable, "-c", _START, str(theirs.fileno()), imports.value, *sys.path],
+                env=_DEFAULT_ENVIRONMENT | dict(os.environ) | _FIXED_ENVIRONMENT,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
@@ -85,16 +102,18 @@ class ForkServer:
             self._control.close()
 
 
-def _preload(with_mindspore: bool) -> None:
+def _preload(imports: Imports) -> None:
     gc.disable()  # the imports make no garbage, and collections would take a fifth of their time
     import_module("checker.workers.worker")
     import_module("checker.judge.observe")
     import_module("checker.devices.pytorch")
     with suppress(Exception):  # the worker meets the same error, and can report it
         catalogue = import_module("bench_functions.catalogue")
-        catalogue.table("mindspore" if with_mindspore else "pytorch")
-        if with_mindspore:
+        catalogue.table("mindspore" if imports is Imports.MINDSPORE else "pytorch")
+        if imports is Imports.MINDSPORE:
             import_module("checker.devices.msadapter")
+        elif imports is Imports.TORCH_NPU:  # it opens no device until one is used
+            import_module("checker.devices.npu")
     gc.freeze()
     gc.enable()
 
@@ -118,7 +137,7 @@ def _become_worker(descriptor: int, log: int) -> None:
 
 def main() -> None:
     control = socket.socket(fileno=int(sys.argv[1]))
-    _preload(sys.argv[2] == "1")
+    _preload(Imports(sys.argv[2]))
     try:
         while True:
             message, descriptors, _, _ = socket.recv_fds(control, _NUMBER.size, 2)

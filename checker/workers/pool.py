@@ -90,10 +90,10 @@ class WorkerPool:
         if self._cluster:
             self._cluster.close()
 
-    def start_imports(self, framework: str | None) -> None:
+    def start_imports(self, framework: str | None, device: str = "auto") -> None:
         """Returns at once; the frameworks load while the caller reads the dump."""
         if not self._cluster:
-            self._servers.get(framework)
+            self._servers.get(framework, self._keys(framework, device)[0][0])
 
     def warm(self, framework: str, device: str = "auto") -> Environment:
         """Opens the devices, and raises DeviceError if one is missing or unusable."""

@@ -14,7 +14,7 @@ import psutil
 from checker.errors import Cancelled, DeviceError
 from checker.judge.task import Lost, Task
 from checker.records import Environment
-from checker.workers.forkserver import ForkServer
+from checker.workers.forkserver import ForkServer, Imports
 from checker.workers.log import WorkerLog
 
 BENCH_TIMEOUT = 3600.0
@@ -32,18 +32,18 @@ class ForkServers:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._servers: dict[bool, ForkServer] | None = {}
+        self._servers: dict[Imports, ForkServer] | None = {}
 
-    def get(self, framework: str | None) -> ForkServer:
+    def get(self, framework: str | None, kind: str) -> ForkServer:
         with self._lock:
             if self._servers is None:
                 raise Cancelled("the workers were shut down")
             # Work that needs no device can use whichever is already running.
-            key = framework != "pytorch" if framework else next(iter(self._servers), False)
+            key = Imports.needed(framework, kind) if framework else next(iter(self._servers), Imports.TORCH)
             if key not in self._servers or not self._servers[key].alive:
                 if key in self._servers:
                     self._servers[key].close()
-                self._servers[key] = ForkServer(with_mindspore=key)
+                self._servers[key] = ForkServer(key)
             return self._servers[key]
 
     def close(self) -> None:
@@ -105,7 +105,7 @@ class Slot:
             if self.kind != "cpu":  # one process to a device
                 self.close()
             try:
-                worker = self._workers[framework] = _Process(self._servers.get(framework))
+                worker = self._workers[framework] = _Process(self._servers.get(framework, self.kind))
             except DeviceError:
                 if last_try:
                     raise

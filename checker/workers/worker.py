@@ -29,13 +29,13 @@ def serve(connection: Connection, log: int) -> None:
         connection.send(("failed", error))
         return
     connection.send(("done", device and device.environment))
-    first_task = True
+    replayed: set[str] = set()  # the APIs so far
     while True:
         task, threads = connection.recv()
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
-        session = Session(task, device, partial(append, log), first_task)
-        first_task = False
+        session = Session(task, device, partial(append, log), first_of_api=task.case.call.api not in replayed)
+        replayed.add(task.case.call.api)
         try:
             load_references(task.options.references)
             connection.send(("done", task.run(session)))

@@ -65,6 +65,7 @@ class Llama(nn.Cell):
 def prepare():
     """The model, its optimizer, and a function that runs one step."""
     ms.set_device("Ascend")
+    ms.runtime.launch_blocking()  # its queues wait by spinning, which on a busy host starves the rig's kernels
     model = Llama()
     optimizer = mint.optim.AdamW(model.trainable_params(), lr=0.01)
     text = ms.Tensor(_random.integers(VOCABULARY, size=(2, LENGTH + 1)))

@@ -146,8 +146,8 @@ class DividesByN:
     def __init__(self, kind):
         self.environment = Environment("mindspore", kind, "", {})
 
-    def prepare(self, framework, name, api, arguments, wanted, guarded):
-        return TorchExecution(lambda x, dim: x.std(dim, correction=0), arguments, wanted, writes=False)
+    def prepare(self, call):
+        return TorchExecution(lambda x, dim: x.std(dim, correction=0), call.arguments, call.wanted, writes=False)
 
 
 @pytest.mark.parametrize(("kind", "status"), [("cpu", Status.PASS), ("npu", Status.ERROR)])

@@ -27,7 +27,6 @@ _LEFT_OUT = {
     "aclSetAclOpExecutorRepeatable",
     "aclrtGetDeviceInfo",
     "aclrtGetErrorVerbose",
-    "aclrtGetPrimaryCtxState",
     "aclrtPointerGetAttributes",
 }
 _CANN_NAME = re.compile(rb"\0((?:acl[a-z]*|rt|hal|Hccl|Msprof)[A-Z]\w+|_ZNK?2ge\w+)(?=\0)")
@@ -37,8 +36,9 @@ _STUBS = """
 #include <stdarg.h>
 int rig_call(const char*, const double*, const long*, va_list*);
 #define IDLE(name) __attribute__((weak)) long name() { return 0; }
-#define FORWARDED(name) int name(double a, double b, double c, double d, double e, double f, double g, double h, \\
-                                 long s, long t, long u, long v, long w, long x, long y, long z, ...) { \\
+#define FORWARDED(name) __attribute__((weak)) int name( \\
+    double a, double b, double c, double d, double e, double f, double g, double h, \\
+    long s, long t, long u, long v, long w, long x, long y, long z, ...) { \\
   va_list more; \\
   va_start(more, z); \\
   return rig_call(#name, (double[]){a, b, c, d, e, f, g, h}, (long[]){s, t, u, v, w, x, y, z}, &more); \\

@@ -4,17 +4,21 @@
 """
 
 import os
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-
-from tests.rig.memory import FAULT
 
 ADDRESS_OUT_OF_RANGE = 507035
 INVALID_PARAMETER = 161002
 
 
+@dataclass
 class Failure(Exception):
-    """What the entry point answers in place of success: (kind of order, code, message)."""
+    """What an entry point answers in place of success."""
+
+    code: int
+    message: str
+    is_fault: bool = False  # the launch seems to succeed, and every wait for the device fails from then on
 
 
 def planted(name, device):
@@ -43,6 +47,10 @@ def wrong(host, plan):
     plan.outputs[0].assign(values)
 
 
+def infinite(host, plan):
+    plan.outputs[0].assign(float("inf"))
+
+
 def fault(host, plan):
     message = (
         "EZ9999: Inner Error!\nEZ9999: [PID: 1] 2026-01-01-00:00:00.000.000 The error from device(chipId:0, dieId:0), "
@@ -51,11 +59,11 @@ def fault(host, plan):
         "        The extend info: errcode:(0x800000, 0, 0) errorStr: The DDR address of the MTE instruction is out of "
         "range.\n"
     )
-    raise Failure(FAULT, ADDRESS_OUT_OF_RANGE, message)
+    raise Failure(ADDRESS_OUT_OF_RANGE, message, is_fault=True)
 
 
 def hang(host, plan):
-    host.receive(1)  # which returns only when the host has ended
+    os.read(0, 1)  # the host sends nothing until it has an answer, so this waits for its end
 
 
 def strided_fault(host, plan):
@@ -76,6 +84,12 @@ def dirty(host, plan):
     plan.inputs[0].assign(0)
 
 
+def same_draw(host, plan):
+    """It ignores its last argument, the place in the random stream."""
+    plan.arguments[-1] = "int", 0
+    plan.run()
+
+
 _launches = count()
 
 
@@ -87,4 +101,5 @@ def unsteady(host, plan):
         plan.run()
 
 
-AT_LAUNCH = {function.__name__: function for function in (wrong, fault, hang, strided_fault, overrun, dirty, unsteady)}
+_KINDS = (wrong, infinite, fault, hang, strided_fault, overrun, dirty, same_draw, unsteady)
+AT_LAUNCH = {kind.__name__: kind for kind in _KINDS}

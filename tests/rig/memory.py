@@ -1,13 +1,11 @@
 """The device's view of the host process: its memory, and the tensors that runtime.cpp describes in it."""
 
 import math
-import socket
+import os
 import struct
 
 import numpy as np
 
-READ, WRITE, RETURN, FAULT = range(4)
-_ORDER = struct.Struct("3q")
 _MOST_AXES = 32
 _OBJECT = struct.Struct(f"5q{_MOST_AXES}q{_MOST_AXES}q")
 BFLOAT16 = 27
@@ -18,24 +16,13 @@ _DTYPES |= {12: "?", 16: "c8", 17: "c16", BFLOAT16: "u2", 33: "u4"}
 
 class Host:
     def __init__(self, descriptor):
-        self._socket = socket.socket(fileno=descriptor)
-
-    def receive(self, size):
-        """Ends this process once the host has ended."""
-        received = bytearray(size)
-        if size and self._socket.recv_into(received, size, socket.MSG_WAITALL) < size:
-            raise SystemExit
-        return received
-
-    def send(self, kind, value, content=b""):
-        self._socket.sendall(_ORDER.pack(kind, value, len(content)) + content)
+        self._descriptor = descriptor  # of its /proc/self/mem
 
     def read(self, address, size):
-        self._socket.sendall(_ORDER.pack(READ, address, size))
-        return self.receive(size)
+        return bytearray(os.pread(self._descriptor, size, address))
 
     def write(self, address, content):
-        self.send(WRITE, address, content)
+        os.pwrite(self._descriptor, content, address)
 
     def text(self, address):
         found = b""

@@ -17,12 +17,13 @@ class Rig:
         self._folder, self._runs = folder, count()
         self._faults, self._log = folder / "faults", folder / "log"
         self.environment = build(folder) | {"RIG_FAULTS": str(self._faults), "RIG_LOG": str(self._log)}
+        self.environment["TASK_QUEUE_ENABLE"] = "2"  # as many training scripts have it
         self.reset()
         # The workers take their surroundings from this process, which itself must never load torch_npu.
         self.pool = WorkerPool(workers=2)
         with mock.patch.dict(os.environ, self.environment), mock.patch("sys.path", [*sys.path, str(TORCH_NPU)]):
-            self.pool.start_imports("pytorch")
-            self.pool.start_imports("mindspore")
+            self.pool.start_imports("pytorch", "npu")
+            self.pool.start_imports("mindspore", "npu")
 
     def reset(self):
         self.plant()
@@ -49,9 +50,9 @@ class Rig:
         run = self.check(write_dump(self.new_folder(), *calls, framework=framework), **settings)
         return {row.name: row.result for row in run.rows}
 
-    def python(self, *arguments, status=0, **variables):
+    def python(self, *arguments, status=0, with_errors=False, **variables):
         """Runs a new interpreter in which both frameworks find the NPUs, and returns what it printed."""
         environment = os.environ | self.environment | variables
         done = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
         assert done.returncode == status, done.stdout + done.stderr
-        return done.stdout
+        return done.stdout + done.stderr if with_errors else done.stdout

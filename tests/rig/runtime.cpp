@@ -17,11 +17,12 @@
 
 namespace {
 
-constexpr int kDevices = 2, kMostAxes = 32, kMostWords = 64;
+constexpr int kDevices = 2, kMostAxes = 32, kMostWords = 64, kMemoryDescriptor = 9;
 constexpr int kNoContext = 107002, kBadDevice = 107001, kNoMemory = 207001, kInternal = 507899;
-constexpr int kFloat32 = 0, kInt64 = 9, kBool = 12, kComplex128 = 17;  // of aclDataType
+constexpr int kFloat32 = 0, kUint8 = 4, kInt64 = 9, kBool = 12, kComplex128 = 17;  // of aclDataType
+constexpr int kFractalNz = 29, kTile = 16;
 
-// device.py and memory.py know these three layouts.
+// device.py and memory.py know these layouts.
 struct Object {  // a tensor; a scalar, an array or a list is one too, with its own copy of the values
   int64_t dtype, format, rank, offset;
   void* data;
@@ -33,9 +34,9 @@ struct Request {
   double floats[8];  // the caller's floating-point registers
   int64_t words[kMostWords];  // its other registers, and then its stack
 };
-struct Order {
-  enum : int64_t { kRead, kWrite, kReturn, kFault } kind;
-  int64_t value, size;  // an address and its bytes, or a code and its message
+struct Answer {
+  int64_t code, is_fault;
+  char message[1024];
 };
 
 std::mutex device_mutex, memory_mutex;
@@ -49,20 +50,22 @@ void transfer(bool sending, void* start, size_t size) {
   for (char* at = static_cast<char*>(start); size;) {
     ssize_t moved = sending ? send(channel, at, size, MSG_NOSIGNAL) : recv(channel, at, size, 0);
     if (moved < 0 && errno == EINTR) continue;
-    if (moved <= 0) abort();  // a kernel crashed, or was given a bad address
+    if (moved <= 0) abort();  // the device's process has ended
     at += moved, size -= moved;
   }
 }
 
 void start_device() {
-  int ends[2];
+  int ends[2], memory = open("/proc/self/mem", O_RDWR | O_CLOEXEC);
   socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
+  posix_spawn_file_actions_adddup2(&actions, memory, kMemoryDescriptor);
   const char* command[] = {"sh", "-c", DEVICE_COMMAND, nullptr};
   posix_spawnp(nullptr, "sh", &actions, nullptr, const_cast<char**>(command), environ);
   close(ends[1]);
+  close(memory);
   channel = ends[0];
 }
 
@@ -106,7 +109,7 @@ StatusFactory* StatusFactory::Instance() {
 
 extern "C" {
 
-// Passes a call to the device's process, and serves its reads and writes until it answers.
+// Passes a call to the device's process, and waits for its answer.
 int rig_call(const char* name, const double* floats, const int64_t* words, va_list* more_words) {
   std::lock_guard<std::mutex> hold(device_mutex);
   if (channel < 0) start_device();
@@ -115,21 +118,14 @@ int rig_call(const char* name, const double* floats, const int64_t* words, va_li
   memcpy(request.floats, floats, sizeof request.floats);
   for (int at = 0; at < kMostWords; at++) request.words[at] = at < 8 ? words[at] : va_arg(*more_words, int64_t);
   transfer(true, &request, sizeof request);
-  for (Order order;;) {
-    transfer(false, &order, sizeof order);
-    if (order.kind == Order::kRead || order.kind == Order::kWrite) {
-      transfer(order.kind == Order::kRead, reinterpret_cast<void*>(order.value), order.size);
-      continue;
-    }
-    std::string message(order.size, ' ');
-    transfer(false, message.data(), order.size);
-    if (order.kind == Order::kFault) {
-      fault_code = order.value, fault_message = message;
-      return 0;
-    }
-    if (order.value) recent_message = message;
-    return order.value;
+  Answer answer;
+  transfer(false, &answer, sizeof answer);
+  if (answer.is_fault) {
+    fault_code = answer.code, fault_message = answer.message;
+    return 0;
   }
+  if (answer.code) recent_message = answer.message;
+  return answer.code;
 }
 
 const char* aclGetRecentErrMsg() {
@@ -178,6 +174,7 @@ size_t aclGetCompileoptSize() { return sizeof "disable"; }
   }
 ENTRY(aclrtGetDeviceCount(uint32_t* count), *count = kDevices)
 ENTRY(aclrtGetCurrentContext(void** context), *context = &current_device)
+ENTRY(aclrtGetPrimaryCtxState(int device, uint32_t*, int* active), *active = device == current_device)
 ENTRY(aclrtGetRunMode(int* mode), *mode = 1 /* ACL_HOST */)
 ENTRY(aclrtQueryEventStatus(void*, int* status), *status = 1 /* complete */)
 ENTRY(aclGetCompileopt(int, char* value), strcpy(value, "disable"))
@@ -220,6 +217,20 @@ int aclGetViewShape(const Object* tensor, int64_t** shape, uint64_t* rank) {
   return 0;
 }
 
+// FRACTAL_NZ pads the last two axes to tiles. The rig's kernels keep the elements in rows all the same.
+int aclnnNpuFormatCastCalculateSizeAndFormat(const Object* tensor, int format, int, int64_t** shape, uint64_t* rank,
+                                             int* actual_format) {
+  aclGetViewShape(tensor, shape, rank);
+  *actual_format = format;
+  if (format == kFractalNz) {
+    int64_t* last = *shape + *rank - 2;
+    int64_t rows = last[0], columns = last[1];
+    last[0] = (columns + kTile - 1) / kTile, last[1] = (rows + kTile - 1) / kTile, last[2] = last[3] = kTile;
+    *rank += 2;
+  }
+  return 0;
+}
+
 Object* aclCreateScalar(void* value, int dtype) { return hold_values(dtype, value, 1, dtype == kComplex128 ? 16 : 8); }
 Object* aclCreateIntArray(void* values, int64_t count) { return hold_values(kInt64, values, count, count * 8); }
 Object* aclCreateFloatArray(void* values, int64_t count) { return hold_values(kFloat32, values, count, count * 4); }
@@ -227,8 +238,8 @@ Object* aclCreateBoolArray(void* values, int64_t count) { return hold_values(kBo
 Object* aclCreateTensorList(void* items, int64_t count) { return aclCreateIntArray(items, count); }
 Object* aclCreateScalarList(void* items, int64_t count) { return aclCreateIntArray(items, count); }
 
-// For the operator compiler, whose operators do nothing here.
+// For the operator compiler. Of its operators only Identity, which changes a format, does anything here.
 void* aclCreateTensorDesc() { return new char; }
-void* aclCreateDataBuffer() { return new char; }
+Object* aclCreateDataBuffer(void* data, int64_t size) { return new Object{kUint8, 0, 1, 0, data, {size}, {1}}; }
 void* aclopCreateAttr() { return new char; }
 }

@@ -15,6 +15,7 @@ from mindspore.communication import comm_func
 
 from checker.dump.dtypes import parse_dtype, spell_dtype
 from checker.errors import OptionError
+from checker.frameworks.mindspore import current_device
 from checker.training.patches import Patches
 from checker.training.recorder.instrument import (
     NOT_COMPUTING,
@@ -65,6 +66,7 @@ class MindSporeInstrument(Interceptor):
     def installed(self, tracer: StepTracer) -> Iterator[None]:
         if ms.get_context("mode") == ms.GRAPH_MODE:
             raise OptionError("a compiled graph has no calls to record; use mindspore.set_context(mode=PYNATIVE_MODE)")
+        self._device = current_device()
         patches = Patches()
         call_module, run_backward = self.framework.module_type.__call__, _pynative_executor.grad
 
@@ -163,6 +165,7 @@ class MindSporeInstrument(Interceptor):
 
     def describe(self, tensor: Any) -> dict[str, Any]:
         entry = {"type": "mindspore.Tensor", "dtype": _spell(str(tensor.dtype)), "shape": list(tensor.shape)}
+        entry["device"] = self._device
         if not tensor.is_contiguous():
             entry["strides"] = list(tensor.stride())
         return entry

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from checker.frameworks.pytorch import has_values, local, memory_of
+from checker.frameworks.pytorch import has_values, local, memory_of, npu_format
 from checker.training.recorder.instrument import GradientEdge, newest
 from checker.training.recorder.pytorch_calls import intercepting
 from checker.training.recorder.tracer import Interceptor, StepTracer
@@ -62,7 +62,7 @@ class PyTorchInstrument(Interceptor):
 
     def describe(self, tensor: torch.Tensor) -> dict[str, Any]:
         shard = tensor if type(tensor) is torch.Tensor else local(tensor)
-        entry = {
+        entry: dict[str, Any] = {
             "type": "torch.Tensor" if shard is tensor else "torch.distributed.tensor.DTensor",
             "dtype": str(shard.dtype),
             "shape": [] if shard.is_nested or type(shard) in _LAZY else list(shard.shape),
@@ -71,6 +71,8 @@ class PyTorchInstrument(Interceptor):
         }
         if _is_plain(shard) and not shard.is_contiguous():
             entry["strides"] = list(shard.stride())
+        if not shard.is_cpu and has_values(shard) and (number := npu_format(shard)) is not None:
+            entry["npu_format"] = number
         return entry
 
     def encode(self, value: Any) -> dict[str, Any] | None:

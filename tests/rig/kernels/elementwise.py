@@ -60,6 +60,7 @@ for names, function in _BINARY.items():
         kernel(f"Inplace{name}", f"inout {operands}", function)
 
 kernel("NanToNum", "tensor float float float out", lambda x, *stand_ins: np.nan_to_num(x, True, *stand_ins))
+kernel("Hardshrink", "tensor scalar out", lambda x, limit: np.where(np.abs(x) <= limit, 0, x))
 kernel("SiluBackward", "tensor tensor out", lambda dy, x: dy * silu_slope(x))
 kernel("GeluBackward", "tensor tensor out", lambda dy, x: dy * gelu(x, tanh_form=True)[1])
 kernel("GeluV2", "tensor int out", lambda x, form: gelu(x, form == 1)[0])

@@ -14,6 +14,7 @@ def copy(target, source):
 
 
 kernel("Cast", "raw - raw", lambda source, target: copy(target, source))
+kernel("NpuFormatCast", "raw raw", lambda source, target: copy(target, source))
 kernel("InplaceZero", "out", lambda: 0)
 kernel("InplaceOne", "out", lambda: 1)
 kernel("InplaceFillScalar", "out scalar", lambda value: value)
