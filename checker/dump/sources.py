@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -14,12 +13,15 @@ from checker.dump.limits import MAX_JSON_BYTES, MAX_UNPACKED_BYTES
 from checker.dump.model import Dump
 from checker.dump.names import natural_order, printable
 from checker.dump.reader import FRAMEWORKS, infer_framework, read_stream
+from checker.dump.scratch import scratch_folder
 from checker.dump.stream import open_bytes, open_json
 from checker.errors import InputError
 
 _DUMP_NAMES = ("dump.json", "dump.json.gz", "debug.json")  # in order of preference
 _COMPANIONS = ("stack.json", "construct.json", "summary.json")
-_DUMP_PART = re.compile(r"(step|rank|proc)_?[0-9]*|pynative|dump\.json(\.gz)?", re.IGNORECASE)
+_BESIDE_A_DUMP = {TENSOR_FOLDER, "stack.json", "construct.json"}
+_NUMBERED = re.compile(r"(step|rank|proc)_?[0-9]*", re.IGNORECASE)
+_DUMP_PART = re.compile(rf"{_NUMBERED.pattern}|pynative|dump\.json(\.gz)?", re.IGNORECASE)
 _HEAD = 2**16
 
 Source = str | os.PathLike[str] | list[Dump]  # dumps that are open already pass through
@@ -44,14 +46,12 @@ def open_dumps(
     elif archive_kind(path) is None:
         yield _read_all([path], max_unpacked)
     else:
-        if scratch is not None:
-            Path(scratch).mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix="apicheck-", dir=scratch) as folder:
-            unpack(path, Path(folder), max_unpacked)
+        with scratch_folder(scratch) as folder:
+            unpack(path, folder, max_unpacked)
             try:
-                dumps = _read_all(_find_dumps(Path(folder)), max_unpacked)
+                dumps = _read_all(_find_dumps(folder), max_unpacked)
             except InputError as error:
-                raise type(error)(str(error).replace(folder, str(path))) from None
+                raise type(error)(str(error).replace(str(folder), str(path))) from None
             yield dumps
 
 
@@ -73,10 +73,10 @@ def _head(path: Path) -> bytes:
         path = next(_walk(path))
     elif archive_kind(path):
         # Later members of a compressed tar cannot be reached without unpacking the earlier ones.
-        for name, size, content in islice(members(path, MAX_UNPACKED_BYTES), 100):
-            if PurePosixPath(name).name == "dump.json" and content and not isinstance(content, str):
-                return content.read(_HEAD)
-            if size > 2**20:
+        for member in islice(members(path, MAX_UNPACKED_BYTES), 100):
+            if PurePosixPath(member.name).name == "dump.json" and member.content:
+                return member.content.read(_HEAD)
+            if member.size > 2**20:
                 break
         return b""
     with open_bytes(path) as file:
@@ -105,36 +105,70 @@ def _labels(paths: list[Path]) -> list[str]:
 
 def _find_dumps(root: Path) -> list[Path]:
     if paths := list(_walk(root)):
+        _require_every_rank(root, paths)
         return paths
     # A renamed dump, such as api_info.json, counts when it is the only candidate.
     renamed = [
         folder / name
-        for folder, names in _folders(root)
+        for folder, _, names in _folders(root)
         for name in names
         if name.lower().endswith((".json", ".json.gz")) and name.lower() not in _COMPANIONS and name[0] != "."
     ]
     if len(renamed) == 1 and not renamed[0].is_symlink():
+        _require_every_rank(root, renamed)
         return renamed
     raise InputError(
         f"{root} holds no dump.json. Pass the dump's own folder or file. A dump of level L2 has none: dump at level L1."
     )
 
 
+def _require_every_rank(root: Path, paths: list[Path]) -> None:
+    """A verdict on the other ranks would pass for one on the whole step."""
+    filled = {folder for path in paths for folder in (path.parent.resolve() / path.name).parents}
+    missing = []
+    for folder, subfolders, names in _folders(root):
+        if folder.resolve() not in filled and not _BESIDE_A_DUMP.isdisjoint((*subfolders, *names)):
+            missing.append(folder)
+        kinds = {folder / name: match[1].lower() for name in subfolders if (match := _NUMBERED.fullmatch(name))}
+        dumped = {kind for path, kind in kinds.items() if path.resolve() in filled}
+        missing += [path for path, kind in kinds.items() if kind in dumped and path.resolve() not in filled]
+    if missing:
+        first, *others = sorted({str(folder) for folder in missing}, key=natural_order)
+        also = f", nor do {len(others):,} more, such as {printable(others[0])}" if others else ""
+        raise InputError(
+            f"{printable(first)} has no dump.json{also}. Its process may have crashed, or the copy is incomplete. "
+            "Put the file there under that name, or move the folder away to check the rest."
+        )
+
+
 def _walk(root: Path) -> Iterator[Path]:
-    for folder, names in _folders(root):
+    for folder, _, names in _folders(root):
         found = {name.lower(): name for name in names}
         yield from islice((folder / found[name] for name in _DUMP_NAMES if name in found), 1)
 
 
-def _folders(root: Path) -> Iterator[tuple[Path, list[str]]]:
-    """In natural order. A part of the dump that cannot be reached is an error, so that no rank is left out."""
+def _folders(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
+    """Each folder with its subfolders and files, in natural order. A part that cannot be reached is an error."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"Cannot read {printable(str(error.filename))}: {error.strerror}")
 
     for folder, subfolders, names in os.walk(root, onerror=refuse):
-        for path in (Path(folder, name) for name in (*subfolders, *names) if _DUMP_PART.fullmatch(name)):
-            if path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(root.resolve()):
+        for path in (Path(folder, name) for name in (*subfolders, *filter(_DUMP_PART.fullmatch, names))):
+            if _leads_to_other_dumps(path, root):
                 raise InputError(f"{path} is a link out of the dump's folder. Pass what it points to, or copy it in.")
+        yield Path(folder), subfolders, names
         subfolders[:] = sorted(set(subfolders) - {TENSOR_FOLDER, "__MACOSX"}, key=natural_order)
-        yield Path(folder), names
+
+
+def _leads_to_other_dumps(path: Path, root: Path) -> bool:
+    """Links are not followed. One to something else than a part of a dump, such as a data set, does no harm."""
+    if not path.is_symlink():
+        return False
+    target = Path(os.path.realpath(path))
+    if target.is_relative_to(root.resolve()) and target.exists():
+        return False
+    names = [path.name]
+    with suppress(OSError):
+        names += os.listdir(target)
+    return any(map(_DUMP_PART.fullmatch, names))

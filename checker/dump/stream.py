@@ -1,15 +1,17 @@
 """Reads a JSON object member by member, so that a large file never lies in memory whole."""
 
+import bz2
 import codecs
 import gzip
 import hashlib
 import json
+import lzma
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 from checker.dump.limits import MAX_JSON_BYTES, MAX_RECORD_CHARACTERS, format_size
 from checker.errors import InputError, LimitError
@@ -19,15 +21,24 @@ _LOOKAHEAD = 16  # longer than any token that could be cut at the buffer's end a
 _SPACE = re.compile(r"[ \t\r\n]*")
 _PLAIN_MEMBER = re.compile(r'[ \t\r\n]*,[ \t\r\n]*"([^"\\\x00-\x1f]*)": ?(?=\{)')
 _decode = json.JSONDecoder().raw_decode
+# By the first bytes of a file.
+_COMPRESSIONS: dict[bytes, Callable[[Path], Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open, b"BZh": bz2.open}
+_OTHER_PACKERS = {b"7z\xbc\xaf": "7-Zip", b"Rar!": "RAR", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
 def open_bytes(path: Path) -> IO[bytes]:
-    """The file's content, gunzipped if it is gzip data."""
+    """The file's content, decompressed if it is gzip, xz or bzip2 data."""
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file")
     with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    return cast(IO[bytes], gzip.open(path)) if zipped else path.open("rb")
+        head = file.read(8)
+    for start, packer in _OTHER_PACKERS.items():
+        if head.startswith(start):
+            raise InputError(f"{path} is packed with {packer}, which cannot be read. Unpack it, or use zip or tar.gz.")
+    for start, open_compressed in _COMPRESSIONS.items():
+        if head.startswith(start):
+            return open_compressed(path)
+    return path.open("rb")
 
 
 @contextmanager
@@ -39,10 +50,10 @@ def open_json(path: Path, max_bytes: int = MAX_JSON_BYTES) -> Iterator["JsonStre
                 raise stream.too_large()
             yield stream
     except EOFError:
-        raise InputError(f"{path} is cut short: its gzip data ends early. Copy it again.") from None
+        raise InputError(f"{path} is cut short: its compressed data ends early. Copy it again.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not a dump: it is not UTF-8 text. Pass the dump.json that was written.") from None
-    except (OSError, zlib.error) as error:
+    except (OSError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 

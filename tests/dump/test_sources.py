@@ -2,6 +2,8 @@ import gzip
 import io
 import json
 import shutil
+import subprocess
+import sys
 import tarfile
 import zipfile
 
@@ -58,7 +60,7 @@ def test_folders_are_labelled_in_natural_order(steps):
     assert peek(steps) == ("mindspore", "tensor")
 
 
-@pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "xztar", "bztar"])
 def test_archives_read_like_their_folder(steps, tmp_path, kind):
     archive = pack(steps, kind, tmp_path)
     with open_dumps(archive, tmp_path / "scratch") as dumps:
@@ -110,12 +112,98 @@ def test_links_in_a_tar_reach_only_its_own_members(steps, tmp_path):
     content = (steps / LABELS[0] / "dump.json").read_bytes()
     archive = write_tar(
         tmp_path / "a.tgz",
-        ("rank0", b"", {"type": tarfile.SYMTYPE, "linkname": str(tmp_path)}),
+        ("rank0", b"", {"type": tarfile.SYMTYPE, "linkname": "rank1"}),
         ("rank0/dump.json", content, {}),
         ("rank1/dump.json", b"", {"type": tarfile.LNKTYPE, "linkname": "rank0/dump.json"}),
     )
     assert labels(archive) == ["rank0/", "rank1/"]
-    assert not (tmp_path / "dump.json").exists()
+
+
+@pytest.mark.parametrize("link", ["/elsewhere", "../../elsewhere", "../not-packed"])
+def test_a_linked_rank_that_was_not_packed_is_refused(steps, tmp_path, link):
+    content = (steps / LABELS[0] / "dump.json").read_bytes()
+    write_tar(
+        tmp_path / "a.tgz",
+        ("step0/rank0/dump.json", content, {}),
+        ("step0/rank1", b"", {"type": tarfile.SYMTYPE, "linkname": link}),
+    )
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as zipped:
+        zipped.writestr("step0/rank0/dump.json", content)
+        entry = zipfile.ZipInfo("step0/rank1")
+        entry.external_attr = 0o120777 << 16
+        zipped.writestr(entry, link)
+    for name in ("a.tgz", "a.zip"):
+        with pytest.raises(InputError, match="step0/rank1 as a link"):
+            labels(tmp_path / name)
+
+
+@pytest.mark.parametrize("left", [None, "dump_tensor_data/0.npy", "construct.json", "dump (1).json"])
+def test_a_rank_without_its_dump_is_refused(tmp_path, left):
+    write_dump(tmp_path / "dump/step0/rank0", ABS)
+    crashed = tmp_path / "dump/step0/rank1"
+    (crashed / (left or "x")).parent.mkdir(parents=True)
+    if left:
+        (crashed / left).touch()
+    for source in (tmp_path / "dump", pack(tmp_path / "dump", "gztar", tmp_path)):
+        with pytest.raises(InputError, match=r"step0/rank1 has no dump\.json"):
+            labels(source)
+
+
+def test_other_folders_and_links_beside_the_ranks(steps, tmp_path):
+    root = tmp_path / "dump"
+    write_dump(root / "node0/step0/rank0", ABS)
+    (root / "graph/step0/rank0").mkdir(parents=True)
+    (root / "latest").symlink_to("node0")
+    (tmp_path / "corpus").mkdir()
+    (root / "data").symlink_to(tmp_path / "corpus")
+    assert labels(root) == [""]
+    (root / "node1").symlink_to(steps)
+    with pytest.raises(InputError, match="node1 is a link out"):
+        labels(root)
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
+def test_joined_archives_are_refused(steps, tmp_path, kind):
+    parts = [pack(steps / step, kind, tmp_path).read_bytes() for step in ("step2", "step10")]
+    (tmp_path / "body").write_bytes(b"".join(parts))
+    with pytest.raises(InputError, match="several archives"):
+        labels(tmp_path / "body")
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar", "xztar", "bztar"])
+def test_no_flipped_bit_reaches_a_tensor(tmp_path, kind):
+    values = np.random.default_rng(0).normal(size=20_000).astype("float32")
+    archive = pack(write_dump(tmp_path / "dump", call("Mint.abs.0", [values], [])).parent, kind, tmp_path)
+    content = archive.read_bytes()
+    for place in range(2000, len(content) - 2000, 7001):
+        archive.write_bytes(content[:place] + bytes([content[place] ^ 4]) + content[place + 1 :])
+        with pytest.raises(InputError, match="body"):
+            labels(archive)
+
+
+def test_what_cannot_be_unpacked_is_named(steps, tmp_path):
+    archive = pack(steps, "zip", tmp_path)
+    content = archive.read_bytes()
+    method = content.rindex(b"PK\x01\x02") + 10
+    archive.write_bytes(content[:method] + b"\x09" + content[method + 1 :])
+    with pytest.raises(InputError, match="Deflate64"):
+        labels(archive)
+    archive.write_bytes(b"7z\xbc\xaf\x27\x1c")
+    with pytest.raises(InputError, match="7-Zip"):
+        labels(archive)
+
+
+def test_what_a_killed_process_unpacked_is_removed_by_the_next(steps, tmp_path):
+    archive, scratch = pack(steps, "tar", tmp_path), tmp_path / "scratch"
+    code = "import sys; from checker.dump.sources import *\nwith open_dumps(*sys.argv[1:]): input('unpacked\\n')"
+    command = [sys.executable, "-c", code, archive, scratch]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        assert other.stdout.readline() == b"unpacked\n"
+        assert labels(archive, scratch=scratch) == LABELS
+        assert len(list(scratch.rglob("dump.json"))) == len(LABELS)
+        other.kill()
+    labels(archive, scratch=scratch)
+    assert not any(scratch.iterdir())
 
 
 def test_bombs_are_refused(steps, tmp_path, monkeypatch):
