@@ -1,7 +1,6 @@
 """The `apicheck` command. A command's module is imported only when it is chosen."""
 
 import argparse
-import io
 import os
 import signal
 import sys
@@ -10,6 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from checker import __version__
+from checker.cli.process import forgiving_streams, orderly_stops
 from checker.errors import ApicheckError
 from checker.reports.text import one_line
 
@@ -56,23 +56,28 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     # Or `import torch` loads an installed torch_npu, which fails unless CANN's set_env.sh has been sourced.
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
-    try:
-        args = _parse(list(sys.argv[1:] if argv is None else argv))
-        status: int = args.execute(args)
-        sys.stdout.flush()
+    words = list(sys.argv[1:] if argv is None else argv)
+    with forgiving_streams() as out, orderly_stops():
+        status = _execute(words)
+        out.flush()
+        if out.error and not isinstance(out.error, BrokenPipeError):  # a reader such as `head` may leave early
+            print(f"apicheck: cannot write to standard output: {out.error.strerror}", file=sys.stderr)
+            if words[0] == "apis":  # the others have an exit status that is their verdict
+                return 2
         return status
+
+
+def _execute(words: list[str]) -> int:
+    try:
+        args = _parse(words)
+        return args.execute(args)
     except ApicheckError as error:
         print("apicheck: " + "\n".join(map(one_line, str(error).split("\n"))), file=sys.stderr)
     except KeyboardInterrupt as interrupt:
         print(f"\napicheck: interrupted. {interrupt}".rstrip(), file=sys.stderr)
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
-        return 128 + signal.SIGPIPE
     except Exception:  # Python's own exit status, 1, would read as a finding
         print(*map(one_line, traceback.format_exc().splitlines()), sep="\n", file=sys.stderr)
         print("apicheck: internal error; please report it with the lines above.", file=sys.stderr)

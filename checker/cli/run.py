@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import signal
 import sys
 from collections.abc import Callable
 from dataclasses import fields
@@ -81,13 +80,10 @@ def run_check(args: argparse.Namespace, how_to_resume: str, on_start: Callable[[
         bar.total = total
         bar.update(done - bar.n)
 
-    # A scheduler's SIGTERM must stop the workers and keep the journal, just as Ctrl-C does.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return check(args.dump, args.out, resume=args.resume, on_progress=show_progress, **options)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(how_to_resume) from None
     finally:
-        signal.signal(signal.SIGTERM, previous)
         if bar is not None:
             bar.close()

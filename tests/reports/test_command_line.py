@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 from functools import partial
@@ -121,3 +122,24 @@ def test_msprobes_old_error_data_stays_as_it_is(dump, tmp_path):
     assert main(["acc_check", "-api_info", dump, "-save_error_data"]) == 1
     assert list(tmp_path.glob("error_data_*/Mint.sin.0.forward.input.0.npy"))
     assert [path.read_text() for path in (tmp_path / "error_data").iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("redirection", [">/dev/full 2>&1", ">&- 2>&-", "2>&1 | true"])
+def test_failing_streams_cost_neither_results_nor_the_exit_status(tmp_path, redirection):
+    dump = write_dump(tmp_path / "dump", call("Mint.exp.0", [X], [np.exp(X)]))
+
+    def status(*words):
+        line = f'set -o pipefail; "$0" -m checker "$@" {redirection}'
+        return subprocess.run(["bash", "-c", line, sys.executable, *words]).returncode
+
+    assert status("run", dump, "-o", tmp_path / "out", "--workers", "1") == 0
+    assert statuses(result_file(tmp_path / "out")) == {"Mint.exp.0": "pass"}
+    assert status("run", tmp_path / "absent") == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_stops_any_command_in_good_order(dump, monkeypatch, number):
+    monkeypatch.setattr("checker.cli.overflow.execute", lambda _: signal.raise_signal(number))
+    previous = signal.signal(number, signal.SIG_DFL)
+    assert main(["overflow", dump]) == 130
+    signal.signal(number, previous)
