@@ -134,6 +134,12 @@ class Api:
     composite: bool = False
     # The result or its gradient jumps (floor_divide, threshold), so a rounding can move an element across a step.
     steps: bool = False
+    # Its reference also rounds as other honest kernels do, where `rounding.ROUNDS_EARLY` is set.
+    two_controls: bool = False
+    # An output is one of its inputs plus an update, which is judged however small it is beside that input.
+    updates: bool = False
+    # A loss on logits. Where a class is nearly certain, it and its gradient are differences of terms near 1.
+    saturates: bool = False
     # Autocast runs it in half precision (matmul, convolution, attention).
     autocast: bool = False
     # It may write to its arguments. If it returns None, its first argument is judged.

@@ -10,5 +10,5 @@ class Guess:
     # The row's guesses hold every possibility, so a recorded output that fits none of them is wrong.
     complete: bool = False
     # A wrong guess changes nearly every element, as a stride does and a diagonal does not. So a guess that explains
-    # most elements, or one output of several, is the right one.
+    # most elements is the right one. So is any guess that explains one output of several.
     telling: bool = False

@@ -15,11 +15,13 @@ from checker.records import Status
 class Tally:
     faulty: int = 0
     correct: int = 0
+    skipped: int = 0
     missed: list[str] = field(default_factory=list)
     false_alarms: list[str] = field(default_factory=list)
 
     def add(self, name: str, faulty: bool, status: Status) -> None:
         """A SKIP counts against both figures."""
+        self.skipped += status is Status.SKIP
         self.faulty += faulty
         self.correct += not faulty
         if faulty and not status.is_finding:
@@ -52,6 +54,8 @@ def score_dump(folder: Path, **settings: Any) -> Tally:
 def main() -> None:
     tallies = {}
     if DUMPS.is_dir():
+        tallies["hard-kernels"] = score_dump(DUMPS / "hard-kernels")
+        tallies["hard-kernels, `--standard msprobe`"] = score_dump(DUMPS / "hard-kernels", standard="msprobe")
         tallies["labelled-kernels"] = score_dump(DUMPS / "labelled-kernels")
         tallies["labelled-kernels, `--standard msprobe`"] = score_dump(DUMPS / "labelled-kernels", standard="msprobe")
         tallies["ms-real-defects, `--replay`"] = score_dump(DUMPS / "ms-real-defects", replay=True, timeout=5)

@@ -1,14 +1,16 @@
-"""A seeded fault-injection suite: honest kernels written apart from the references, and broken versions of them.
+"""A seeded fault-injection suite: the kernels of `kernels.py`, and damage to their results.
 
-A fault is scored only where it is material: against float64, its error is at least 8 times the honest kernel's
-and one rounding at some element, or 4 times in RMS (16 times more for float32). Labels follow from construction.
+A fault is scored only where it is material. Against float64, some element's error is at least 8 times what rounding
+and the honest kernels explain in its row, or the RMS error is 4 times theirs (for float32, mostly 16 times more).
+Truncation counts in half precision, from 512 different results that no honest kernel gives.
+Labels follow from construction.
 """
 
 import argparse
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 import torch
 
@@ -16,124 +18,16 @@ from bench_functions.api import Arguments
 from bench_functions.catalogue import lookup
 from benchmarks.accuracy import Tally
 from benchmarks.corpus import print_table
+from benchmarks.kernels import OPERATORS, Kernel, Operator
 from checker.devices.autograd import TorchExecution
 from checker.judge.bench import Bench, Outcome
 from checker.judge.comparison import Comparison
 from checker.judge.trial import Trial
 
 Tensor = torch.Tensor
-Kernel = Callable[..., Tensor]  # works in float32; the suite rounds its result
+Sample = tuple[str, Operator, Arguments, Tensor | None]  # a label, the call and its incoming gradient
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 SMALL, MODEL_SIZED = ((37, 129), (5, 1000)), ((1024, 2048),)
-
-
-def tf32(x: Tensor) -> Tensor:
-    return x + ((x.detach().view(torch.int32) & ~0x1FFF).view(torch.float32) - x.detach())
-
-
-def split_matmul(a: Tensor, b: Tensor, carry: torch.dtype = torch.float32) -> Tensor:
-    total = torch.zeros(len(a), b.shape[1], device=a.device)
-    for left, right in zip(a.chunk(32, 1), b.chunk(32, 0), strict=True):
-        total = (total + left @ right).to(carry).float()
-    return total
-
-
-def chunked_sum(x: Tensor, carry: torch.dtype = torch.float32) -> Tensor:
-    total = torch.zeros(len(x), device=x.device)
-    for piece in x.flip(-1).chunk(64, -1):
-        total = (total + piece.sum(-1)).to(carry).float()
-    return total
-
-
-def softmax(x: Tensor, stray: float = 0.0) -> Tensor:
-    powers = torch.exp2((x - x.detach().amax(-1, keepdim=True)) * math.log2(math.e))
-    return powers * (1 / (powers.sum(-1, keepdim=True) + stray))
-
-
-def layer_norm(x: Tensor, _shape: object, weight: Tensor, eps: float = 1e-5, lost: int = 0) -> Tensor:
-    centred = x - x.mean(-1, keepdim=True)
-    return centred / torch.sqrt(centred.square().sum(-1, keepdim=True) / (x.shape[-1] - lost) + eps) * weight
-
-
-def attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool, reach: int = 0, scale: float = 1.0) -> Tensor:
-    hidden = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool, device=q.device).triu(1 + reach)
-    return softmax((q * (scale / math.sqrt(q.shape[-1])) @ k.mT).masked_fill(hidden, -math.inf)) @ v
-
-
-@dataclass
-class Operator:
-    name: str
-    arguments: Callable[[Callable[..., Tensor], int, int], Arguments]  # from a maker of tensors, rows and width
-    honest: Kernel
-    wrong: dict[str, Kernel] = field(default_factory=dict)
-
-
-def _unary(make: Callable[..., Tensor], rows: int, width: int) -> Arguments:
-    return Arguments([make(rows, width)])
-
-
-def _along_rows(make: Callable[..., Tensor], rows: int, width: int) -> Arguments:
-    return Arguments([make(rows, width), -1])
-
-
-OPERATORS = [
-    Operator(
-        "Functional.gelu",
-        _unary,
-        lambda x: x * torch.erfc(x * -math.sqrt(0.5)) / 2,
-        {"sigmoid approximation": lambda x: x * torch.sigmoid(1.702 * x)},
-    ),
-    Operator(
-        "Torch.tanh",
-        _unary,
-        lambda x: x.double().tanh().float(),
-        {"clamped input": lambda x: x.clamp(-2, 2).tanh(), "cancellation": lambda x: 1 - 2 / (1 + (2 * x).exp())},
-    ),
-    Operator(
-        "Torch.mul",
-        lambda make, rows, width: Arguments([make(rows, width), make(width)]),
-        lambda a, b: b * a,
-        {"broadcast shifted": lambda a, b: a * b.roll(1)},
-    ),
-    Operator(
-        "Torch.sum",
-        _along_rows,
-        lambda x, _: chunked_sum(x),
-        {
-            "last term dropped": lambda x, _: x[:, :-1].sum(-1),
-            "narrow accumulator": lambda x, _: chunked_sum(x, torch.bfloat16),
-        },
-    ),
-    Operator(
-        "Torch.matmul",
-        lambda make, rows, width: Arguments([make(rows, width), make(width, min(rows, 512) + 3)]),
-        split_matmul,
-        {
-            "tf32": lambda a, b: tf32(a) @ tf32(b),
-            "narrow accumulator": lambda a, b: split_matmul(a, b, torch.bfloat16),
-            "last term dropped": lambda a, b: a[:, :-1] @ b[:-1],
-        },
-    ),
-    Operator(
-        "Functional.softmax", _along_rows, lambda x, _: softmax(x), {"stray epsilon": lambda x, _: softmax(x, 0.1)}
-    ),
-    Operator(
-        "Functional.layer_norm",
-        lambda make, rows, width: Arguments([make(rows, width), (width,), make(width)]),
-        layer_norm,
-        {"unbiased variance": lambda *a: layer_norm(*a, lost=1), "wrong epsilon": lambda *a: layer_norm(*a, eps=1e-2)},
-    ),
-    Operator(
-        "Functional.scaled_dot_product_attention",
-        lambda make, rows, _: Arguments([make(1, 2, rows, 64, tame=True) for _ in "qkv"], {"is_causal": True}),
-        attention,
-        {
-            "mask off by one": lambda *a, **k: attention(*a, **k, reach=1),
-            "wrong scale": lambda *a, **k: attention(*a, **k, scale=1.1),
-        },
-    ),
-    Operator("Tensor.t", _unary, lambda x: x.mT, {"strides ignored": lambda x: x.reshape(x.mT.shape)}),
-]
 
 # Each scales standard normal values.
 DISTRIBUTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -142,6 +36,7 @@ DISTRIBUTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "offset": lambda x: x + 3,
     "heavy tails": lambda x: x * (x.abs() / 2).exp(),
     "uneven rows": lambda x: x * torch.logspace(-2, 0.5, x.shape[-2])[:, None] if x.dim() > 1 else x,
+    "outlier channels": lambda x: x * (1 + 30 * (torch.arange(x.shape[-1]) % 50 == 7)),
 }
 
 
@@ -153,12 +48,17 @@ def damaged(honest: Tensor, random: torch.Generator) -> dict[str, Tensor]:
 
     count = honest.numel()
     place = int(torch.randint(count, (), generator=random))
+    width = honest.shape[-1] if honest.dim() else 1
+    norms = honest.reshape(-1, width).double().norm(dim=1)
+    quietest = int(norms.masked_fill(norms == 0, math.inf).argmin())
     narrower = torch.bfloat16 if honest.dtype == torch.float16 else torch.float16
     return {
         "one NaN": changed(place, lambda _: math.nan),
         "one element wrong": changed(place, lambda x: x * 1.5),
         "tail not written": changed(slice(-(count % 16 or 16), None), lambda _: 0.0),
         "first half zero": changed(slice(count // 2), lambda _: 0.0),
+        "quietest row lost": changed(slice(quietest * width, (quietest + 1) * width), lambda _: 0.0),
+        "stale piece": changed(slice(place // 2, place // 2 + 16), lambda x: honest.flatten().flip(0)[: len(x)]),
         "negated": -honest,
         "scaled": honest * (1 + 8 * torch.finfo(honest.dtype).eps * (16 if honest.dtype == torch.float32 else 1)),
         "narrower dtype inside": honest.to(narrower).to(honest.dtype),
@@ -166,83 +66,129 @@ def damaged(honest: Tensor, random: torch.Generator) -> dict[str, Tensor]:
     }
 
 
-def is_material(faulty: Tensor, honest: Tensor, others: list[Tensor], exact: Tensor) -> bool:
-    info = torch.finfo(honest.dtype)
-    margin = 16 if honest.dtype == torch.float32 else 1
-    error = (faulty.double() - exact).abs().nan_to_num(math.inf)
-    explained = torch.stack([(side.double() - exact).abs() for side in (honest, *others)]).amax(0)
+def truncated(unrounded: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """None where too few results are rounded for that to show."""
+    nearest = unrounded.to(dtype)
+    inexact = (nearest != unrounded) & (unrounded.abs() >= torch.finfo(dtype).tiny)
+    if len(unrounded[inexact].unique()) < 512:
+        return None
+    return (nearest.view(torch.int16) - (nearest.abs() > unrounded.abs()).short()).view(dtype)
+
+
+def is_material(faulty: Tensor, honest: list[Tensor], exact: Tensor, float32_margin: int) -> bool:
+    info, margin = torch.finfo(faulty.dtype), float32_margin if faulty.dtype == torch.float32 else 1
+    faulty, exact, *honest = (torch.atleast_1d(side).double() for side in (faulty, exact, *honest))
+    error = (faulty - exact).abs().nan_to_num(math.inf)
+    explained = torch.stack([(side - exact).abs() for side in honest]).amax(0)
     rounding = exact.abs().clamp_min(info.tiny) * info.eps
-    typical = exact.square().mean().sqrt() * info.eps / 2
-    at_an_element = error > 8 * margin * rounding.clamp_min(max(explained.max(), typical))
+    in_row = torch.maximum(explained.amax(-1, True), exact.square().mean(-1, True).sqrt() * info.eps / 2)
+    at_an_element = error > 8 * margin * rounding.maximum(in_row)
     return bool(at_an_element.any() or error.norm() > 4 * margin * torch.maximum(explained, rounding / 2).norm())
 
 
-def _results(kernel: Kernel, trial: Trial, device: str, widen: bool = True) -> list[Tensor]:
-    """The output, then the gradients, in the dumped dtype."""
-    tensors = trial.arguments.tensors
-    dtype = tensors[0].dtype
-    arguments = trial.arguments.with_tensors([x.to(device, torch.float32 if widen else dtype) for x in tensors])
+def _results(kernel: Kernel, trial: Trial, device: str, emulated: bool = True) -> list[Tensor]:
+    """The output, then the gradients. Those of an emulated kernel are not yet rounded."""
+    tensors = [x.to(device) for x in trial.arguments.tensors]
+    arguments = trial.arguments.with_tensors([x.float() if emulated and x.is_floating_point() else x for x in tensors])
+    if emulated:
+        arguments.kwargs["half"] = next(x.dtype for x in tensors if x.is_floating_point())
     execution = TorchExecution(kernel, arguments, trial.wanted, False)
-    return [x.to(dtype) for x in execution.forward() + execution.backward(trial.slots)]
+    return _judged(Outcome(execution.forward(), execution.backward(trial.slots)), trial)
 
 
-def _trials(shapes: tuple[tuple[int, int], ...], seed: int) -> Iterator[tuple[str, Operator, Trial]]:
+def _judged(outcome: Outcome, trial: Trial) -> list[Tensor]:
+    return [outcome.outputs[0], *(outcome.gradients[at] for at in trial.wanted)]
+
+
+def synthetic(shapes: tuple[tuple[int, int], ...], seed: int = 0) -> Iterator[Sample]:
     random = torch.Generator().manual_seed(seed)
     for operator, dtype, shape in itertools.product(OPERATORS, DTYPES, shapes):
         names = list(DISTRIBUTIONS)
         for name in names if shape in SMALL else [names[int(torch.randint(len(names), (), generator=random))]]:
 
             def make(*size: int, tame: bool = False, name: str = name, dtype: torch.dtype = dtype) -> Tensor:
-                spread = DISTRIBUTIONS["normal" if tame and name == "heavy tails" else name]
+                spread = DISTRIBUTIONS["normal" if tame and name in ("heavy tails", "outlier channels") else name]
                 return spread(torch.randn(size, generator=random)).to(dtype)
 
-            arguments, api = operator.arguments(make, *shape), lookup("pytorch", operator.name)
-            assert api is not None
-            leaves = range(len(arguments.tensors))
-            floats = arguments.with_tensors([x.float() for x in arguments.tensors])
-            incoming = make(*operator.honest(*floats.args, **floats.kwargs).shape)
-            trial = Trial("pytorch", operator.name, api, arguments, seed, (), leaves, leaves, [incoming])
-            yield f"{operator.name} {dtype} {shape} {name}", operator, trial
+            arguments = operator.arguments(make, *shape)
+            result = lookup("pytorch", operator.name).reference(*arguments.args, **arguments.kwargs)
+            incoming = make(*result.shape) if result.dim() else torch.tensor(1024.0, dtype=dtype)
+            yield f"{operator.name} {dtype} {shape} {name}", operator, arguments, incoming
 
 
-def inject(shapes: tuple[tuple[int, int], ...], seed: int = 0, device: str = "cpu") -> Tally:
+def pretrained() -> Iterator[Sample]:
+    from benchmarks.pretrained import real_calls
+
+    operators = {operator.name: operator for operator in OPERATORS}
+    for (number, (name, arguments, incoming)), dtype in itertools.product(enumerate(real_calls()), DTYPES):
+        cast = arguments.with_tensors([x.to(dtype) if x.is_floating_point() else x for x in arguments.tensors])
+        yield f"{name}.{number} {dtype}", operators[name], cast, incoming.to(dtype)
+
+
+def _inject_into(sample: Sample, tally: Tally, random: torch.Generator, device: str) -> None:
+    label, operator, arguments, incoming = sample
+    places = range(len(arguments.tensors))
+    wanted = [at for at in places if operator.backward and arguments.tensors[at].is_floating_point()]
+    trial = Trial("pytorch", operator.name, lookup("pytorch", operator.name), arguments, 0, (), places, wanted)
+    trial = replace(trial, slots=[incoming])
+    bench, dtype = Bench(trial), incoming.dtype
+    comparison, exact = Comparison(bench, "budget"), _judged(bench.exact, trial)
+
+    def run(kernels: dict[str, Kernel]) -> dict[str, list[Tensor]]:
+        return {name: _results(kernel, trial, device) for name, kernel in kernels.items()}
+
+    honest, wrong = run(operator.honest), run(operator.wrong)
+    if device != "cpu":
+        honest[f"{device} kernel"] = _results(trial.api.reference, trial, device, emulated=False)
+    first = next(iter(honest.values()))
+
+    def score(name: str, result: Tensor, at: int, faulty: bool) -> None:
+        if at:
+            gradients = [result if place == wanted[at - 1] else None for place in places]
+            seen = comparison.observe_backward(Outcome([first[0].to(dtype)], gradients), [wanted[at - 1]])
+        else:
+            seen = comparison.observe_forward(Outcome([result]))
+        words = "; ".join(score.message for score in seen.mismatches) or seen.message
+        tally.add(f"{label}, result {at}, {name}: {words}", faulty, seen.status)
+
+    for at, unrounded in enumerate(first):
+        variants = {name: results[at].to(dtype) for name, results in honest.items()}
+        for name, result in variants.items():
+            score(name, result, at, False)
+        explained = [*variants.values(), _judged(bench.control, trial)[at].to(dtype)]
+        if operator.name == "Functional.cross_entropy" and not at:  # a float32 logsumexp is no finer than its logits
+            explained.append(exact[at] + arguments.tensors[0].abs().max().item() * 2.0**-24)
+        faults = damaged(unrounded.to(dtype), random) | {name: found[at].to(dtype) for name, found in wrong.items()}
+        for name, faulty in faults.items():
+            if is_material(faulty, explained, exact[at], operator.float32_margin):
+                score(name, faulty, at, True)
+        faulty = truncated(unrounded, dtype) if dtype.itemsize == 2 else None
+        if faulty is not None and all((faulty != result).float().mean() > 0.1 for result in variants.values()):
+            score("truncation", faulty, at, True)
+
+
+def inject(samples: Iterable[Sample], seed: int = 0, device: str = "cpu") -> Tally:
     """On an accelerator its own kernels are scored too, as correct ones."""
     tally, random = Tally(), torch.Generator().manual_seed(seed)
-    for label, operator, trial in _trials(shapes, seed):
-        bench = Bench(trial)
-        judge, exact = Comparison(bench, "budget"), bench.exact.outputs + bench.exact.gradients
-        honest = _results(operator.honest, trial, device)
-        native = _results(trial.api.reference, trial, device, widen=False) if device != "cpu" else None
-        controls = [x.to(honest[0].dtype) for x in bench.control.outputs + bench.control.gradients]
-
-        def score(name: str, results: list[Tensor], at: int, faulty: bool) -> None:
-            tested = Outcome(results[:1], results[1:])
-            verdict = judge.observe_backward(tested, [at - 1]) if at else judge.observe_forward(tested)  # noqa: B023
-            tally.add(f"{label}, result {at}, {name}: {verdict.message}", faulty, verdict.status)  # noqa: B023
-
-        wrong = {name: _results(kernel, trial, device) for name, kernel in operator.wrong.items()}
-        for at, result in enumerate(honest):
-            score("honest", honest, at, False)
-            if native:
-                score(f"{device} kernel", native, at, False)
-            faults = damaged(result, random) | {name: results[at] for name, results in wrong.items()}
-            for name, faulty in faults.items():
-                if is_material(faulty, result, [controls[at]], exact[at].double()):
-                    score(name, [*honest[:at], faulty, *honest[at + 1 :]], at, True)
+    for sample in samples:
+        _inject_into(sample, tally, random, device)
     return tally
 
 
 def main() -> None:
+    sets = {
+        "small": lambda seed: synthetic(SMALL, seed),
+        "model-sized": lambda seed: synthetic(MODEL_SIZED, seed),
+        "pretrained": lambda _: pretrained(),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sets", nargs="+", choices=sets, default=list(sets))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--small-only", action="store_true")
     args = parser.parse_args()
-    sets = {"injected faults, small tensors": SMALL, "injected faults, 2M elements": MODEL_SIZED}
-    tallies = {
-        name: inject(shapes, args.seed, args.device) for name, shapes in list(sets.items())[: 2 - args.small_only]
-    }
-    print_table(["Set", "Caught", "False alarms"], [[name, *tally.cells()] for name, tally in tallies.items()])
+    tallies = {name: inject(sets[name](args.seed), args.seed, args.device) for name in args.sets}
+    rows = [[f"injected faults, {name}", *tally.cells()] for name, tally in tallies.items()]
+    print_table(["Set", "Caught", "False alarms"], rows)
     for tally in tallies.values():
         print(*(f"missed: {name}" for name in tally.missed), sep="\n")
         print(*(f"false alarm: {name}" for name in tally.false_alarms), sep="\n")

@@ -40,11 +40,15 @@ class SkipReason(str, Enum):
     INTERNAL = "an internal error of apicheck"
 
 
+TANH_GELU = "the tanh form of GELU, where the exact one was asked for"  # a `Score.cause` that has a remedy
+
+
 class Failure(str, Enum):
     """The ways in which a call goes wrong."""
 
     VALUES = "wrong values"
     SPREAD = "too large an RMS error"
+    BIAS = "biased rounding"
     SHAPE = "wrong shape"
     DTYPE = "wrong dtype"
     COUNT = "wrong number of outputs"

@@ -163,4 +163,5 @@ class AttentionApi:
 
     def row(self) -> Api:
         dropout = AttentionDropout(self.call, self.outputs.index("output"), undefined_rows).tests()
-        return Api(self.reference, Kind.SUMMING, None, self.constrain, self.restore, self.canonical, dropout)
+        row = Api(self.reference, Kind.SUMMING, None, self.constrain, self.restore, self.canonical, dropout)
+        return row.derive(two_controls=True)

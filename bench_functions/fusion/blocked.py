@@ -2,7 +2,7 @@
 
 Given half-precision tensors it behaves as an honest flash kernel does. It works in float32, rounds the probabilities
 and the scores' gradient before their products, takes the backward row sum from the rounded output, and rounds each
-result once.
+result once. For the second control it normalises the probabilities before it rounds them.
 """
 
 import math
@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from bench_functions.rounding import ROUNDS_EARLY
 
 UNLIMITED = 2**31 - 1
 BLOCK_ROWS = 128  # few enough for a causal mask to skip nearly half of the keys
@@ -182,9 +184,22 @@ def forward(call: Attention) -> tuple[Tensor, Tensor, Tensor]:
         total.masked_fill_(total == 0, 1.0)
         if block.dropout is not None:
             weights *= block.dropout
-        output[block.rows] = block.by_head(call.rounded(weights) @ block.of_columns(value) / total)
+        if ROUNDS_EARLY.get():
+            output[block.rows] = block.by_head(call.rounded(weights / total) @ block.of_columns(value))
+        else:
+            output[block.rows] = block.by_head(call.rounded(weights) @ block.of_columns(value) / total)
         peaks[block.rows], totals[block.rows] = block.by_head(peak), block.by_head(total)
     return output, peaks, totals
+
+
+def _add_product(call: Attention, total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Some kernels round each query head's part of a shared key's gradient before they add the parts up."""
+    if not ROUNDS_EARLY.get():
+        total += left.mT @ right
+        return
+    group = call.query.shape[1] // call.key.shape[1]
+    for head_left, head_right in zip(left.chunk(group, 1), right.chunk(group, 1), strict=True):
+        total += call.rounded(head_left.mT @ head_right)
 
 
 def backward(
@@ -204,11 +219,11 @@ def backward(
         d_weights = incoming @ block.of_columns(value).mT
         if block.dropout is not None:
             applied, d_weights = weights * block.dropout, d_weights * block.dropout
-        d_value[block.columns] += call.rounded(applied).mT @ incoming
+        _add_product(call, d_value[block.columns], call.rounded(applied), incoming)
         # Kernels scale before or after they round; before loses more to underflow.
         d_scores = call.rounded(d_weights.sub_(row_sum).mul_(weights).mul_(early))
         d_query[block.rows] = block.by_head(d_scores @ block.of_columns(key)) * (call.scale / early)
-        d_key[block.columns] += d_scores.mT @ block.of_rows(call.query)
+        _add_product(call, d_key[block.columns], d_scores, block.of_rows(call.query))
         if d_bias is not None:
             target = part(d_bias, *block.rows, block.columns[2])
             target += block.by_head(d_scores).sum_to_size(target.shape) * (call.bias_factor / early)

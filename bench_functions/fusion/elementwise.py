@@ -126,8 +126,9 @@ def matmul_backward(grad: Tensor, a: Tensor, b: Tensor, mask: Sequence[bool]) ->
 _pointwise = partial(fused, kind=Kind.POINTWISE)
 _summing = partial(fused, kind=Kind.SUMMING)
 _exact = partial(Api, kind=Kind.EXACT)
-# A rotation's two terms cancel, so an element's error is not relative to that element.
-_ROTARY = fused(
+# A rotation's two terms cancel, so an element's error is not relative to that element. Kernels may round both.
+_rotating = partial(Api, kind=Kind.ROWWISE)
+_ROTARY = _rotating(
     spelled(rotary, "x, cos, sin, mode, rotate, *, self as x, input as x, r1 as cos, r2 as sin, rotary_mode as mode")
 )
 _FAST_GELU = _pointwise(spelled(fast_gelu, "x, *, self as x, input as x"))
@@ -149,7 +150,7 @@ _TORCH_NPU: Table = {
     "npu_clipped_swiglu": _pointwise(spelled(clipped_swiglu, "x, group_index: unsupported"), steps=True),
     "npu_rotary_mul": _ROTARY,
     "npu_rotary_mul_backward": _summing(gradient_function(_ROTARY.reference, 3)),
-    "npu_apply_rotary_pos_emb": fused(
+    "npu_apply_rotary_pos_emb": _rotating(
         spelled(rotary_pair, "query, key, cos, sin, layout: ignored, rotary_mode as mode"), mutates=True
     ),
     "npu_scaled_masked_softmax": fused(masked_softmax, canonical=_without_masked_rows),
@@ -157,6 +158,7 @@ _TORCH_NPU: Table = {
     "npu_softmax_cross_entropy_with_logits": _summing(
         lambda features, labels: -(labels.detach() * features.log_softmax(-1)).sum(-1),
         constrain=normalised(Arg(1, "labels")),
+        saturates=True,
     ),
     "npu_cross_entropy_loss": _summing(
         spelled(
@@ -164,6 +166,7 @@ _TORCH_NPU: Table = {
             """input, target, weight, reduction, ignore_index, label_smoothing, lse_square_scale_for_zloss: ignored,
             return_zloss: ignored""",
         ),
+        saturates=True,
         constrain=class_targets(ignore_index=Arg(4, "ignore_index", default=-100)),
         canonical=only(0, 1),
     ),

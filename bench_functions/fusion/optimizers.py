@@ -14,7 +14,7 @@ from bench_functions.constraints import all_of, non_negative
 from bench_functions.fusion.norms import fused
 
 State = tuple[Tensor, ...]
-optimizer = partial(fused, mutates=True, contiguous_only=True)
+optimizer = partial(fused, mutates=True, contiguous_only=True, updates=True)
 
 
 def scalars(beside: Tensor, *values: Any) -> list[Tensor]:

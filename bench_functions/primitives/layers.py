@@ -225,7 +225,7 @@ def _adam_step(name: str, reference: Any) -> Api:
     return optimizer(reference, constrain=non_negative(Arg(2, "v")), path=on_device, restore=restore)
 
 
-_attention = partial(inferred, complete=False, telling=True)
+_attention = partial(inferred, complete=False)  # another window leaves the first rows as they are
 _SAVING_RSTD = TORCH["layer_norm"].derive(_layer_norm, statistics=(1, 2))
 _LAYER_NORM = _norm(
     either(

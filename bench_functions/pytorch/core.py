@@ -30,10 +30,10 @@ _SELECTIONS = """ceil clamp clamp_max clamp_min clip copysign fix floor fmax fmi
     nan_to_num neg negative nextafter positive relu sign trunc"""
 _FACTORIES = """eye full full_like new_full new_ones new_zeros ones ones_like scalar_tensor tril_indices triu_indices
     zeros zeros_like"""
-_ELEMENTARY = """abs absolute acos acosh add angle arccos arccosh arcsin arcsinh arctan arctan2 arctanh asin asinh
+_ELEMENTARY = """abs absolute acos acosh angle arccos arccosh arcsin arcsinh arctan arctan2 arctanh asin asinh
     atan atan2 atanh cos cosh deg2rad digamma erf erfc erfinv exp exp2 expm1 float_power frac hypot i0 igamma
     igammac ldexp lgamma log log10 log1p log2 logit mul multiply polar polygamma pow rad2deg reciprocal rsqrt rsub
-    sgn sigmoid sin sinc sinh sqrt square sub subtract tan tanh true_divide xlogy"""
+    sgn sigmoid sin sinc sinh sqrt square tan tanh true_divide xlogy"""
 _PRODUCTS = """addbmm addmm addmv addr baddbmm bmm chain_matmul dsmm einsum inner matmul mm mv spmm tensordot"""
 _SUMS = "cumsum dot mean nanmean nansum sum sum_to_size trace vdot"
 _CHAINS = """cdist corrcoef cov cross cumprod cumulative_trapezoid diff dist frobenius_norm gradient istft logcumsumexp
@@ -106,6 +106,7 @@ TABLE: Table = {
     **rows.exact("searchsorted", constrain=constraints.ascending(Arg(0, "sorted_sequence"), Arg(None, "sorter"))),
     **rows.exact("bucketize", constrain=constraints.ascending(Arg(1, "boundaries"))),
     **rows.pointwise(_ELEMENTARY),
+    **rows.pointwise("add sub subtract", updates=True),
     **rows.pointwise("logspace _add_relu"),
     **rows.pointwise("ger kron outer vander", gradient=Kind.SUMMING),
     **rows.pointwise("floor_divide fmod remainder", steps=True, constrain=_DIVISOR),
@@ -116,7 +117,8 @@ TABLE: Table = {
     ),
     **rows.pointwise("softmax", gradient=Kind.ROWWISE),
     # These add terms of either sign, so the error follows the terms and not the result.
-    **rows.rowwise("addcdiv addcmul lerp logaddexp logaddexp2 mvlgamma"),
+    **rows.rowwise("addcdiv addcmul lerp", updates=True),
+    **rows.rowwise("logaddexp logaddexp2 mvlgamma"),
     **rows.normalising(
         "arange bartlett_window blackman_window hamming_window hann_window kaiser_window linspace range"
     ),

@@ -87,7 +87,9 @@ def _adam(step: Callable[..., None]) -> Api:
 
     counts = constraints.mapped(Arg(5), lambda count: count.round().clamp(min=1))
     constrain = all_of(non_negative(Arg(3)), non_negative(Arg(4)), counts)
-    return Api(reference, Kind.ROWWISE, constrain=constrain, composite=True, mutates=True, contiguous_only=True)
+    return Api(
+        reference, Kind.ROWWISE, constrain=constrain, composite=True, mutates=True, contiguous_only=True, updates=True
+    )
 
 
 _TABLE_ROWS = indices_in_range(Arg(1, "indices"), size_along(0, Arg(0, "weight")))
@@ -95,7 +97,7 @@ _FIRST = canonical.only(0)  # the saved statistics differ by device in dtype, sh
 _COUNTS = all_of(non_negative(Arg(2, "invstd")), constraints.within(Arg(7, "counts"), 1))
 
 TABLE: Table = {
-    **rows.exact("embedding", gradient=Kind.SUMMING, constrain=_TABLE_ROWS),
+    **rows.exact("embedding", gradient=Kind.SUMMING, composite=True, constrain=_TABLE_ROWS),
     **rows.rowwise("embedding_renorm_", mutates=True, constrain=_TABLE_ROWS),
     **rows.accumulating(
         "embedding_bag",

@@ -109,6 +109,7 @@ def _explicit_epsilon(arguments: Arguments, _: Sequence[Recorded]) -> list[Readi
     ]
 
 
+_CLASS_TARGETS = class_targets(ignore_index=Arg(4, "ignore_index", default=-100))
 _LINEAR_TARGETS = class_targets(
     Arg(2, "target"), lambda call: call.get(1, "linear_weight")[None], Arg(None, "ignore_index", default=-100)
 )
@@ -118,7 +119,7 @@ TABLE: Table = {
     **rows.exact("pad unfold", gradient=Kind.SUMMING),
     **rows.exact("one_hot", constrain=non_negative(Arg(0, "input", "tensor"))),
     **switched(
-        rows.exact("embedding", gradient=Kind.SUMMING, constrain=_TABLE_ROWS),
+        rows.exact("embedding", gradient=Kind.SUMMING, composite=True, constrain=_TABLE_ROWS),
         Arg(3, "max_norm"),
         kind=Kind.ROWWISE,
         mutates=True,
@@ -141,9 +142,8 @@ TABLE: Table = {
     **rows.accumulating(
         "embedding_bag", mutates=True, constrain=all_of(_TABLE_ROWS, bag_offsets(INPUT, Arg(9, "include_last_offset")))
     ),
-    **rows.summing(
-        "cross_entropy nll_loss", constrain=class_targets(ignore_index=Arg(4, "ignore_index", default=-100))
-    ),
+    **rows.summing("nll_loss", constrain=_CLASS_TARGETS),
+    **rows.summing("cross_entropy", constrain=_CLASS_TARGETS, saturates=True),
     **rows.summing("linear_cross_entropy", constrain=_LINEAR_TARGETS),
     **rows.summing("multi_margin_loss", constrain=class_targets()),
     **rows.summing("multilabel_margin_loss", constrain=rewrite(TARGET, _label_sets)),

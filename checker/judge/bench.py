@@ -1,16 +1,20 @@
 """Runs a trial's reference at each precision that the verdict may ask for, and each only when it is asked for."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench_functions.api import Arguments, Kind
+from bench_functions.rounding import ROUNDS_EARLY
 from bench_functions.trees import leaves
 from checker.devices.autograd import TorchExecution
 from checker.devices.base import Gradients, Skip, writes_arguments
@@ -21,11 +25,10 @@ from checker.judge.trial import Trial
 from checker.records import SkipReason
 from checker.scoring.blocks import finite_magnitude, identical, peak
 from checker.scoring.masks import filled, without_fill
-from checker.scoring.precision import is_inexact
+from checker.scoring.precision import is_inexact, precision_of
 
 UNROUNDED_KINDS = (Kind.EXACT, Kind.RANKING, Kind.SHAPE_ONLY)
 _NUDGE = 2.0**-40  # the relative change of the inputs that measures sensitivity
-_NUDGES = 3
 _JUMP = 2.0**-24  # of the tensors' size: a nudge that moves an element this far has crossed a step
 
 
@@ -53,10 +56,25 @@ def default_dtype(dtype: torch.dtype | None) -> Iterator[None]:
         torch.set_default_dtype(torch.float32)
 
 
+class _WideLogSoftmax(TorchDispatchMode):
+    """torch's CPU kernel rounds its sum to half precision, and so loses a class that is nearly certain."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first call imports torch's compiler, for a second
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._log_softmax.default:
+            return func(args[0].float(), *args[1:]).to(args[0].dtype)
+        return func(*args, **(kwargs or {}))
+
+
 class Bench:
     def __init__(self, trial: Trial) -> None:
         self.trial, self.wanted = trial, list(trial.wanted)
         self.tensors = trial.arguments.tensors
+        self._streams, self._draws = itertools.count(), 0
+        self._moved: list[Any] = []
         self._gradient_error: Exception | None = None
         self.precision = self._raised_precision()
         started = time.monotonic()
@@ -141,14 +159,30 @@ class Bench:
     @cached_property
     def control(self) -> Outcome | None:
         """What an honest kernel would give, but for the last rounding."""
-        if not self.trial.api.composite and self.native:
+        api = self.trial.api
+        if not api.composite and self.precision is torch.float32 and (api.saturates or api.kind is Kind.ROWWISE):
+            with _WideLogSoftmax():
+                return self._attempt(None, self.wanted) or self.first
+        if not api.composite and self.native:
             return self.native
         return self.first if self.precision is torch.float32 else self._attempt(torch.float32, self.wanted)
 
     @cached_property
-    def sensitivity(self) -> Outcome | None:
-        """How far each element moves per relative change of the inputs: the size of the terms that cancel in it."""
-        streams = iter(range(2**32))
+    def second_control(self) -> Outcome | None:
+        if not self.trial.api.two_controls:
+            return None
+        token = ROUNDS_EARLY.set(True)
+        try:
+            return self._attempt(None, self.wanted)
+        finally:
+            ROUNDS_EARLY.reset(token)
+
+    def sensitivity(self, draws: int) -> Outcome | None:
+        """How far each element moves per relative change of the inputs: the size of the terms that cancel in it.
+
+        It is the largest move in so many random draws, and the tensors of an earlier answer are updated in place.
+        """
+        streams = self._streams
 
         def nudged(tensor: torch.Tensor) -> torch.Tensor:
             if not is_inexact(tensor):
@@ -161,12 +195,18 @@ class Bench:
             return tensor * noise.mul_(_NUDGE).add_(1)
 
         exact = self.exact.outputs + self.exact.gradients
-        moved: list[Any] = [torch.zeros(x.shape, dtype=torch.float64) if is_inexact(x) else None for x in exact]
+        if not self._draws:
+            self._moved = [torch.zeros(x.shape, dtype=torch.float64) if is_inexact(x) else None for x in exact]
+        moved = self._moved
         operands = [x for x in self.tensors + self.trial.slots if x is not None and is_inexact(x)]
         terms = max((peak(without_fill(x)) for x in operands), default=0.0)
-        for _ in range(_NUDGES):
-            if not (draw := self._attempt(torch.float64, self.wanted, nudged)):
-                return None
+        while self._draws < draws:
+            # What a kernel saves for its gradient is rounded too, as softmax's output is.
+            saved = saved_tensors_hooks(lambda x: nudged(x.detach()), lambda x: x)
+            with nullcontext() if self.trial.api.composite else saved:
+                if not (draw := self._attempt(torch.float64, self.wanted, nudged)):
+                    return None
+            self._draws += 1
             for total, before, after in zip(moved, exact, draw.outputs + draw.gradients, strict=False):
                 if total is not None and is_inexact(after) and after.shape == before.shape:
                     change = finite_magnitude(after - before)
@@ -174,6 +214,28 @@ class Bench:
                     torch.maximum(total, change.div_(_NUDGE), out=total)
         count = len(self.exact.outputs)
         return Outcome(moved[:count], moved[count:])
+
+    @cached_property
+    def hidden_terms(self) -> Outcome | None:
+        """No nudge shows what cancels in p - 1. On flat logits nothing cancels, so the results there have its size."""
+        if not self.trial.api.saturates:
+            return None
+        places = itertools.count()
+        if not (
+            flat := self._attempt(torch.float64, self.wanted, lambda x: x if next(places) else torch.zeros_like(x))
+        ):
+            return None
+        # A probability is as precise as the logsumexp that it is taken from. That is its worst error, with no slack.
+        logits = max(1.0, peak(without_fill(self.tensors[0]))) / precision_of(self.tensors[0].dtype).slack
+
+        axis = min(1, self.tensors[0].dim() - 1)
+        flat_loss = math.log(max(self.tensors[0].shape[axis], 3))
+        outputs = [finite_magnitude(y) * (logits / flat_loss) if is_inexact(y) else None for y in flat.outputs]
+        gradients: Gradients = [None] * len(flat.gradients)
+        if flat.gradients and flat.gradients[0] is not None:
+            size = finite_magnitude(flat.gradients[0])
+            gradients[0] = size.where(2 * size >= size.amax(axis, keepdim=True), 0) * logits  # only at the targets
+        return Outcome(outputs, gradients)
 
     def arguments_at(self, precision: torch.dtype | None, change: Callable[[Any], Any] = lambda x: x) -> Arguments:
         tensors = [tensor if self.trial.api.reads_layout else tensor.contiguous() for tensor in self.tensors]

@@ -1,5 +1,6 @@
 """Pairs the outputs and gradients of a trial with the bench's, and has each pair scored."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,18 +10,22 @@ import torch
 
 from bench_functions.api import Arguments, Draw, Kind
 from bench_functions.arguments import is_integer
+from bench_functions.trees import leaves
 from checker.devices.base import Gradients, Skip
 from checker.judge.bench import UNROUNDED_KINDS, Bench, Outcome, raise_dtype
 from checker.judge.observations import BACKWARD, FORWARD, Observation
 from checker.judge.session import as_skip
 from checker.records import Failure, Score, SkipReason, Status
-from checker.scoring.blocks import identical
+from checker.scoring.blocks import identical, peak
 from checker.scoring.budget import assess
 from checker.scoring.evidence import Expectation
 from checker.scoring.precision import dtype_name, is_inexact
 from checker.scoring.score import MSPROBE_RULES, score_output
 from checker.scoring.ties import contests, equal_up_to_ties
 
+# Among millions of elements, some barely move in three random nudges. More are drawn only if a few elements fail.
+_NUDGES = (3, 12)
+_TELLING_ELEMENTS = 64
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
@@ -140,6 +145,8 @@ class Comparison:
             return _mistyped(index, tested, argument)
         if not measured:
             return _unmeasured(index, tested, argument)
+        if tested.dtype.itemsize > argument.dtype.itemsize:  # it is used at the argument's precision
+            tested = tested.to(argument.dtype)
         return score_output(index, tested, self.gradient_looks(at), self.standard)
 
     def _differ_by_ties_alone(self, gradients: list[torch.Tensor], wanted: list[int]) -> bool:
@@ -208,7 +215,17 @@ class Comparison:
     ) -> Iterator[Expectation]:
         bench = self.bench
         first = _as_tensor(pick(bench.first))
-        look = Expectation(first, kind, operands, None, self.control_is_device, None, self.api.steps)
+        look = Expectation(first, kind, operands, control_is_device=self.control_is_device, steps=self.api.steps)
+        look.inputs = tuple(filter(is_inexact, bench.tensors))
+        of_gradient = not any(operand is tensor for operand in operands for tensor in bench.tensors)
+        look.product = self.api.autocast and self.api.composite and (of_gradient or len(operands) == 2)
+        look.plain_sum = self.api.composite and not of_gradient and len(operands) == 1
+        numbers = [
+            x for x in leaves((self.trial.arguments.args, self.trial.arguments.kwargs)) if type(x) in (int, float)
+        ]
+        look.has_constant = kind is not Kind.POINTWISE or bool(numbers) or any(x.numel() == 1 for x in look.inputs)
+        if self.api.updates and not of_gradient:
+            look.before = _updated(first, operands)
         yield look
 
         def picked(outcome: Outcome | None, pick: Callable[[Outcome], Any] = pick) -> torch.Tensor | None:
@@ -218,10 +235,14 @@ class Comparison:
         if (exact := picked(bench.exact)) is None:
             return
         control = picked(bench.native if self.control_is_device and bench.native else bench.control)
+        if control is not None and (second := picked(bench.second_control)) is not None:
+            control = control.where((control - exact).abs() >= (second - exact).abs(), second)
         look = replace(look, bench=exact, control=exact if control is None else control)
         yield look
         if kind in (Kind.ROWWISE, Kind.SUMMING) and is_inexact(first) and pick_sensitivity:
-            yield replace(look, sensitivity=picked(bench.sensitivity, pick_sensitivity))
+            look = replace(look, terms=_terms(look), hidden_terms=picked(bench.hidden_terms, pick_sensitivity))
+            for draws in _NUDGES:
+                yield replace(look, sensitivity=picked(bench.sensitivity(draws), pick_sensitivity))
 
     def _score_output(self, at: int, tested: Any, expected: Any, outputs: list[Any]) -> Score:
         given, expected = _as_tensor(tested), _as_tensor(expected)
@@ -295,6 +316,23 @@ class Comparison:
         if id(outcome) not in self._canonical_forms:
             self._canonical_forms[id(outcome)] = self.canonical(outcome.outputs)
         return self._canonical_forms[id(outcome)]
+
+
+def _updated(result: torch.Tensor, operands: tuple[torch.Tensor, ...]) -> torch.Tensor | None:
+    """The operand that a result is nearest to."""
+    start = result.reshape(-1)[:_TELLING_ELEMENTS]
+    alike = (operand for operand in operands if operand.shape == result.shape and operand.is_floating_point())
+    return min(alike, key=lambda x: peak(x.reshape(-1)[:_TELLING_ELEMENTS] - start), default=None)
+
+
+def _terms(look: Expectation) -> int:
+    """About how many terms each element adds up, from the sizes alone."""
+    results = max(look.bench.numel(), 1)
+    factors = {id(x): x for x in (*look.operands, *look.inputs)}.values()
+    largest, *others = sorted((x.numel() for x in factors), reverse=True) or [1]
+    if look.product and others:
+        return math.isqrt(largest * others[0] // results)
+    return largest // results if largest > results else max(look.bench.shape, default=1)
 
 
 def _as_tensor(value: Any) -> Any:

@@ -35,7 +35,7 @@ def run_bench_alone(session: Session) -> None:
     with suppress(Exception):
         for trial in next(trials_of(session)):
             bench = Bench(trial)
-            _ = bench.exact, bench.native, bench.control, bench.sensitivity
+            _ = bench.exact, bench.native, bench.control, bench.sensitivity(1)
 
 
 def trials_of(session: Session) -> Iterator[list[Trial]]:

@@ -42,7 +42,11 @@ def observe_record(case: Case, comparison: Comparison, outputs: list[Any]) -> tu
     forward = comparison.observe_forward(tested)
     if forward.mismatches and (trial.basis.guess or trial.replay_only):
         _measure_mismatch(forward, comparison, outputs)
-    if trial.replay_only and not forward.impossible and forward.failure in (None, Failure.VALUES, Failure.SPREAD):
+    if (
+        trial.replay_only
+        and not forward.impossible
+        and forward.failure in (None, Failure.VALUES, Failure.SPREAD, Failure.BIAS)
+    ):
         raise Skip(SkipReason.NEEDS_REPLAY, "the dump does not hold what the call drew at random; use --replay")
     if not case.has_backward:
         return [forward], tested
@@ -56,7 +60,7 @@ def observe_record(case: Case, comparison: Comparison, outputs: list[Any]) -> tu
 
 def _measure_mismatch(observation: Observation, comparison: Comparison, outputs: list[Any]) -> None:
     """How near a guess comes, and whether any other could come nearer."""
-    bench, guess, shares = comparison.bench, comparison.trial.basis.guess, []
+    bench, shares = comparison.bench, []
     for score in observation.mismatches:
         if score.metrics is None or not is_inexact(tested := outputs[score.index]):
             shares.append(0.0)
@@ -69,7 +73,7 @@ def _measure_mismatch(observation: Observation, comparison: Comparison, outputs:
         observation.impossible |= (
             (finite and not tested.isfinite().all())
             or peak(tested) > _BEYOND_ANY_ATTRIBUTE * max(map(peak, (expected, *bench.tensors)))
-            or bool(guess and guess.telling and not tested.any())
+            or (comparison.api.kind in (Kind.ROWWISE, Kind.SUMMING) and not tested.any())
             # Whatever its window, pooling picks among its input's values.
             or (comparison.api.kind is Kind.RANKING and not torch.isin(tested, widened(bench.tensors[0])).all())
         )

@@ -104,11 +104,8 @@ def _doubt(best: list[Observation], readings: list[list[Observation]]) -> str:
         return ""
     if all(o.impossible for reading in readings for o in reading if o.direction == FORWARD and o.mismatches):
         return ""
-    if len(wrong.scores) > 1:
-        explained = any(score.status is Status.PASS for score in wrong.scores)
-    else:
-        explained = wrong.agreement > 0.5
-    return "" if guess.telling and explained else _NO_GUESS_FITS
+    explains_an_output = any(score.status is Status.PASS for score in wrong.scores)
+    return "" if explains_an_output or (guess.telling and wrong.agreement > 0.5) else _NO_GUESS_FITS
 
 
 def _weight(observation: Observation) -> Status:

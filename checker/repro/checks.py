@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -64,6 +65,8 @@ def _check(
 ) -> str:
     if score and score.failure is Failure.DTYPE:
         return f"compare({sides}, atol=inf, dtype=torch.{score.bench_dtype})"
+    if score and score.failure is Failure.BIAS:
+        return f"compare_rounding({sides})"
     if seen.trial.api.kind is Kind.SHAPE_ONLY:
         return f"compare({sides}, atol=inf)"
     if seen.trial.is_random:
@@ -79,7 +82,8 @@ def _check(
     if metrics and metrics.budget_share <= 1:  # another standard failed it
         limit = _MSPROBE_LIMIT if metrics.max_abs_error > _MSPROBE_LIMIT else math.inf
         return f"compare({sides}, atol={limit})"
-    exact = _limits(expected, dtype)
+    # The limits of a product follow how it rounds, so a script holds it to those of one that rounds once.
+    exact = _limits(replace(expected, product=False, plain_sum=expected.plain_sum or expected.product), dtype)
     if per_element:
         limits = {"atol": tensor_source(exact.float())}
     else:

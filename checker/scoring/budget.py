@@ -8,17 +8,21 @@ import torch
 from bench_functions.api import Kind
 from bench_functions.arguments import widened
 from checker.records import Metrics, Status
-from checker.scoring.blocks import as_matrix, blocks, same_bits
+from checker.scoring.bias import lean
+from checker.scoring.blocks import SHORTEST_ROW, Block, as_matrix, blocks, same_bits
 from checker.scoring.evidence import Expectation
 from checker.scoring.floors import Floors
 from checker.scoring.masks import set_fill_aside
 from checker.scoring.metrics import Tally, squares
 from checker.scoring.precision import is_inexact, precision_of
+from checker.scoring.severity import is_gross
 
 ELEMENT_FACTOR = 4
 RMS_FACTOR = 2.5
 WARNING_RMS = 0.01
-GROSS_ERROR = 0.1  # of an element's own size, or of the tensor's RMS if that is larger
+# Normal errors that pass a limit once in 50,000 elements pass half of it a thousand times as often, and twice it never.
+_SHARE_BY_CHANCE, _NEAR_FOR_EACH, _FURTHEST_BY_CHANCE = 2e-5, 20, 2
+ROW_SHARE = 0.35  # the RMS of a row's errors over their limits: five times an honest row's
 
 
 @dataclass
@@ -28,6 +32,8 @@ class Assessment:
     rms_share: float = 0.0  # the whole tensor's error over its limit
     share: torch.Tensor | None = None  # each element's error over its limit, when asked for
     unmatched: bool = False  # a NaN or infinity on one side only
+    worst_row: tuple[float, int] = (0.0, 0)  # its RMS error over the limit, and its number in `as_matrix`
+    lean: tuple[float, str] = (0.0, "")  # how one-sided the roundings are, over the limit, and to which side
 
 
 def assess(tested: torch.Tensor, expected: Expectation, *, keep_shares: bool = False) -> Assessment:
@@ -80,6 +86,7 @@ def _assess_rounded(tested: torch.Tensor, expected: Expectation, keep_shares: bo
     tally, factor = Tally(precision), ELEMENT_FACTOR * precision.slack
     shares = torch.zeros(bench.shape) if keep_shares else None
     worst = error_squares = honest_squares = widest_limit = 0.0
+    worst_row, over, near = (0.0, 0), 0, 0
     for block in blocks(bench):
         before = tally.error_squares
         difference = tally.add(tested[block], bench[block])
@@ -89,33 +96,52 @@ def _assess_rounded(tested: torch.Tensor, expected: Expectation, keep_shares: bo
             error_squares += squares(error)
         else:
             error_squares += tally.error_squares - before
-        honest_squares += floors.honest_squares(block, ulp)
+        honest_squares += floors.honest_squares(block, difference)
         if difference.unmatched is not None:
             error = error.masked_fill(difference.unmatched, math.inf)
         elif difference.ulp_error <= 1 and shares is None:  # no floor could matter
             worst = max(worst, difference.ulp_error / factor)
             continue
-        limit = ulp.clamp_min(floors.floor(block, difference.magnitude)).mul_(factor)
+        limit = ulp.clamp_min(floors.floor(block, difference)).mul_(factor)
+        widest_limit = max(widest_limit, limit.amax().item())
         share = error / limit
-        worst, widest_limit = max(worst, share.amax().item()), max(widest_limit, limit.amax().item())
+        if tested.dtype.itemsize <= 2:  # wider types use their slack, and a whole row may use it alike
+            worst_row = max(worst_row, _worst_row(share, block))
+        if floors.before is not None:
+            share = share.maximum(error / floors.limit_of_update(block, difference, factor))
+        worst = max(worst, worst_here := share.amax().item())
+        if worst_here > 0.5:
+            over, near = over + int((share > 1).count_nonzero()), near + int((share > 0.5).count_nonzero())
         if shares is not None:
             shares[block] = share
+    if not floors.pointwise and _is_chance(worst, over, near, tally.count):
+        worst = 1.0
     # Few elements do not average out, so one of them may use half of its own limit.
     allowed = (RMS_FACTOR * precision.slack) ** 2 * honest_squares + widest_limit * widest_limit / 4
     rms_share = math.sqrt(error_squares / allowed) if 0 < allowed < math.inf and tally.max_ulp > 1 else 0.0
-    metrics = tally.metrics(max(worst, rms_share))
+    leaning = lean(tested, bench, floors.control, expected.has_constant) if tally.max_ulp > 0.5 else (0.0, "")
+    metrics = tally.metrics(max(worst, rms_share, worst_row[0], leaning[0]))
     if metrics.budget_share <= 1:
         return Assessment(metrics, Status.PASS, rms_share)
     slight = worst < math.inf and tally.relative_rms < WARNING_RMS
     if slight and shares is not None:
-        slight = not _any_gross(tested, bench, shares, math.sqrt(tally.bench_squares / tally.count))
-    status = Status.WARNING if slight else Status.ERROR
-    return Assessment(metrics, status, rms_share, None if shares is None else shares.reshape(shape), tally.unmatched)
+        slight = not is_gross(tested, floors, shares)
+    status, shares = Status.WARNING if slight else Status.ERROR, None if shares is None else shares.reshape(shape)
+    return Assessment(metrics, status, rms_share, shares, tally.unmatched, worst_row, leaning)
 
 
-def _any_gross(tested: torch.Tensor, bench: torch.Tensor, shares: torch.Tensor, rms: float) -> bool:
-    for block in blocks(bench):
-        error = (widened(tested[block]) - bench[block]).abs()
-        if ((shares[block] > 1) & (error > GROSS_ERROR * bench[block].abs().clamp_min(rms))).any():
-            return True
-    return False
+def _is_chance(worst: float, over: int, near: int, count: int) -> bool:
+    """Whether the few elements over their limits are just the end of the many that are over half of theirs.
+
+    The largest of many random errors grows with their number. The RMS tests judge how large they all are.
+    """
+    return 1 < worst <= _FURTHEST_BY_CHANCE and over <= count * _SHARE_BY_CHANCE and near >= _NEAR_FOR_EACH * over
+
+
+def _worst_row(shares: torch.Tensor, block: Block) -> tuple[float, int]:
+    """A fault in one row of many is lost in the whole tensor's RMS. One element may still use all of its limit."""
+    width = shares.shape[1]
+    if width < SHORTEST_ROW:
+        return 0.0, 0
+    norm, row = torch.linalg.vector_norm(shares, dim=1).max(0)
+    return norm.item() / math.sqrt(ROW_SHARE**2 * width + 1), block[0].start + int(row)

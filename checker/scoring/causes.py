@@ -9,8 +9,10 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from bench_functions.api import Kind
+from checker.records import TANH_GELU
 from checker.scoring.blocks import BLOCK_ELEMENTS
 from checker.scoring.evidence import Evidence
 from checker.scoring.precision import precision_of
@@ -129,6 +131,73 @@ def _tail(pattern: Pattern) -> str:
     return ""
 
 
+def _lost_piece(pattern: Pattern) -> str:
+    """The errors fill one block of a matrix, with values that are unrelated to the right ones."""
+    wrong, shape = pattern.wrong, pattern.shape
+    if len(shape) < 2 or not FEW <= pattern.count <= min(SAMPLE, pattern.size / 2):
+        return ""
+    spans = [(int(index.min()), int(index.max()) + 1) for index in wrong.where]
+    unrelated = (wrong.error.abs() / wrong.bench.abs()).median() > 0.5
+    if not unrelated or pattern.count < 0.75 * math.prod(stop - start for start, stop in spans):
+        return ""
+    axes = zip(spans, shape, strict=True)
+    place = ", ".join(":" if b - a == size else str(a) if b - a == 1 else f"{a}:{b}" for (a, b), size in axes)
+    piece = "row" if spans[-1] == (0, shape[-1]) else "tile"
+    return f"a lost {piece}: [{place}] " + ("holds other values" if wrong.tested.any() else "is all zeros")
+
+
+def _missing_update(pattern: Pattern) -> str:
+    before, wrong, values = pattern.evidence.before, pattern.wrong, pattern.finite
+    if before is None or not pattern.count:
+        return ""
+    if _mostly(wrong.tested == torch.atleast_1d(before)[wrong.where]):
+        return "a missing update: the wrong elements still have their old values"
+    old = torch.atleast_1d(before)[values.where].double()
+    update = values.bench - old
+    factor = ((values.tested - old) * update).sum().item() / (update.square().sum().item() or 1)
+    if len(old) >= FEW and values.explained_by(old + factor * update):
+        return f"a wrong update: it is {_telling_digits(factor)} times the right one"
+    return ""
+
+
+def _other_gelu(pattern: Pattern) -> str:
+    evidence, values = pattern.evidence, pattern.finite
+    if (
+        evidence.kind is not Kind.POINTWISE
+        or [x.shape for x in evidence.inputs] != [pattern.shape]
+        or not pattern.shape
+    ):
+        return ""
+    x, operand = (tensor[values.where].double() for tensor in (evidence.inputs[0], evidence.operands[0]))
+    is_gradient = evidence.operands[0] is not evidence.inputs[0]
+    exact, tanh = (
+        torch.ops.aten.gelu_backward(operand, x, approximate=form)
+        if is_gradient
+        else functional.gelu(x, approximate=form)
+        for form in ("none", "tanh")
+    )
+    for right, seen, cause in (
+        (exact, tanh, TANH_GELU),
+        (tanh, exact, "the exact GELU, where the tanh form was asked for"),
+    ):
+        # Rounding to half precision hides most of the difference, so the errors need only follow it.
+        gap = seen - right
+        if _rms(values.bench - right) < _rms(gap) / 10:
+            weights = gap / values.limit.square()
+            if abs((values.error * weights).sum() / (gap * weights).sum() - 1) < 0.2:
+                return cause
+    return ""
+
+
+def _biased_rounding(pattern: Pattern) -> str:
+    lean = pattern.evidence.lean
+    if not lean or pattern.count > pattern.size / 100:
+        return ""
+    values = pattern.finite
+    spacings = values.error.abs() / pattern.precision.ulp(values.bench.abs())
+    return f"biased rounding: results are rounded {lean}" if _mostly(spacings < 2) else ""
+
+
 def _underflow(pattern: Pattern) -> str:
     wrong = pattern.wrong
     tiny = wrong.bench.abs() < torch.finfo(pattern.dtype).tiny
@@ -143,8 +212,12 @@ def _scale(pattern: Pattern) -> str:
     factor = ((values.tested / values.bench).nan_to_num(0, 0, 0) * weight).sum().item() / (weight.sum().item() or 1)
     if not factor or not values.explained_by(values.bench * factor):
         return ""
-    digits = 3 + max(0, -math.floor(math.log10(abs(factor - 1) or 1)) - 1)  # enough to tell it from 1
-    return f"constant scale: the result is {factor:.{digits}g} times the right one"
+    return f"constant scale: the result is {_telling_digits(factor)} times the right one"
+
+
+def _telling_digits(factor: float) -> str:
+    """Enough of them to tell it from 1."""
+    return f"{factor:.{3 + max(0, -math.floor(math.log10(abs(factor - 1) or 1)) - 1)}g}"
 
 
 def _offset(pattern: Pattern) -> str:
@@ -168,6 +241,9 @@ def _reordered(pattern: Pattern) -> str:
         return ""
     left, right = (tensor.to(pattern.dtype).reshape(-1).double() for tensor in (tested, bench))
     close = 0 if pattern.evidence.kind is Kind.EXACT else 4 * pattern.precision.slack * pattern.precision.eps
+    strided = any(not operand.is_contiguous() for operand in pattern.evidence.operands)
+    if strided and close == 0 and torch.isin(pattern.wrong.tested, right[right != 0]).double().mean() > 0.25:
+        return "values from other places of a non-contiguous input, as when strides are ignored"
     if abs(left.sum() - right.sum()) > (close + 1e-9) * right.abs().sum():  # spares the sorting
         return ""
     same = torch.allclose(left.sort().values, right.sort().values, rtol=close, atol=0)
@@ -268,7 +344,8 @@ def likely_cause(evidence: Evidence) -> str:
     if dtype.is_complex or dtype == torch.bool or (dtype.is_floating_point and dtype.itemsize == 1):
         return ""
     pattern = Pattern(evidence)
-    tests = [_saturation, _not_finite, _tail, _scale, _reordered]
+    tests = [_saturation, _not_finite, _tail, _scale, _reordered, _lost_piece]
     if dtype.is_floating_point:
+        tests[2:2] = [_missing_update, _other_gelu, _biased_rounding]
         tests += [_underflow, _narrow_result, _cancellation, _offset, _stalled_sum, _missing_term, _rounding_noise]
     return next(filter(None, (test(pattern) for test in tests)), "")

@@ -17,7 +17,14 @@ class Expectation:
     control: torch.Tensor | None = None  # the reference at the dumped precision
     control_is_device: bool = False  # the same kernels made it, so it is believed only within fixed limits
     sensitivity: torch.Tensor | None = None  # how far each element moves for a relative change of the inputs
+    hidden_terms: torch.Tensor | None = None  # the size of terms that cancel inside, where no input shows them
     steps: bool = False
+    before: torch.Tensor | None = None  # the value that it updates
+    terms: int = 1  # about how many are added up in each element
+    product: bool = False  # of two matrices, and nothing else
+    plain_sum: bool = False  # over one tensor, by one kernel with a wide accumulator
+    has_constant: bool = True  # a scalar argument or a count may scale the whole result
+    inputs: tuple[torch.Tensor, ...] = ()  # the call's own, also for a gradient
 
 
 @dataclass
@@ -29,3 +36,6 @@ class Evidence:
     share: torch.Tensor  # float32: each error over its limit; above 1 is wrong, and infinite where none is allowed
     kind: Kind
     operands: tuple[torch.Tensor, ...]  # of any shape: the inputs, or for a gradient the incoming one
+    inputs: tuple[torch.Tensor, ...] = ()
+    before: torch.Tensor | None = None  # the value that it updates
+    lean: str = ""  # the side to which its roundings lean, if they do

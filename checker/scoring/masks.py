@@ -38,4 +38,6 @@ def set_fill_aside(tested: torch.Tensor, expected: Expectation, roundings: float
         bench=expected.bench.masked_fill(fill, 0),
         control=cleared(expected.control),
         sensitivity=cleared(expected.sensitivity),
+        hidden_terms=cleared(expected.hidden_terms),
+        before=cleared(expected.before),
     )

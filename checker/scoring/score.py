@@ -8,8 +8,10 @@ import numpy as np
 import torch
 
 from bench_functions.api import Kind
+from bench_functions.arguments import widened
 from checker.records import Failure, Score, Status
 from checker.scoring import standards
+from checker.scoring.blocks import as_matrix
 from checker.scoring.budget import Assessment, assess
 from checker.scoring.causes import likely_cause
 from checker.scoring.evidence import Evidence, Expectation
@@ -63,6 +65,8 @@ def score_output(index: int, tested: torch.Tensor, looks: Iterable[Expectation],
 
 def _needs_another_look(standard: str, tested: torch.Tensor, expected: Expectation, assessment: Assessment) -> bool:
     ratios_need_control = standard.startswith("L") and expected.control is None and is_inexact(tested)
+    if expected.sensitivity is not None and assessment.rms_share > 1:  # more nudges help only single elements
+        return False
     return assessment.status is not Status.PASS or ratios_need_control
 
 
@@ -70,9 +74,13 @@ def _explain(score: Score, tested: torch.Tensor, expected: Expectation) -> None:
     assessment = assess(tested, expected, keep_shares=True)
     assert assessment.share is not None
     evidence = Evidence(tested, expected.bench, assessment.share, expected.kind, expected.operands)
+    evidence.inputs, evidence.before = expected.inputs, expected.before
+    evidence.lean = assessment.lean[1] if assessment.lean[0] > 1 else ""
     if not score.message:
         score.status, score.message = assessment.status, _describe(evidence, assessment)
         score.failure = Failure.VALUES if (assessment.share > 1).any() else Failure.SPREAD
+        if score.failure is Failure.SPREAD and assessment.lean[0] == assessment.metrics.budget_share:
+            score.failure = Failure.BIAS
     score.cause, score.picture = likely_cause(evidence), draw_picture(evidence)
 
 
@@ -88,14 +96,30 @@ def _apply(standard: str, tested: torch.Tensor, expected: Expectation, assessmen
 def _describe(evidence: Evidence, assessment: Assessment) -> str:
     share, count = evidence.share, evidence.share.numel()
     wrong = int((share > 1).count_nonzero())
-    where = tuple(int(axis) for axis in np.unravel_index(int(share.argmax()), share.shape))
+    where = tuple(int(axis) for axis in np.unravel_index(_worst_element(evidence), share.shape))
     tested, bench = evidence.tested[where].item(), evidence.bench[where].item()
     worst = f"{list(where)}, is {_number(tested)}, expected {_number(bench)}"
     if share[where] < math.inf:
         worst += f" within {abs(tested - bench) / share[where].item():.3g}"
     if wrong:
         return f"{wrong} of {count} elements are wrong; the worst, at {worst}"
+    if assessment.lean[0] == assessment.metrics.budget_share:
+        return f"its {count} elements are rounded {evidence.lean}, not to the nearest value; the worst, at {worst}"
+    if (row_share := assessment.worst_row[0]) > assessment.rms_share:
+        first = np.unravel_index(assessment.worst_row[1] * as_matrix(share).shape[1], share.shape)
+        row = f"the row that begins at {[int(axis) for axis in first]}"
+        return f"the RMS error of {row} is {row_share:.3g} times the limit; the worst element, at {worst}"
     return f"the RMS error of its {count} elements is {assessment.rms_share:.3g} times the limit; the worst, at {worst}"
+
+
+def _worst_element(evidence: Evidence) -> int:
+    """Its flat index. Of several with the same share, as where no error is allowed, it has the largest error."""
+    share = evidence.share.reshape(-1)
+    tied = (share == share.max()).nonzero()[:, 0]
+    if len(tied) < 2:
+        return int(share.argmax())
+    tested, bench = (widened(side.reshape(-1)[tied]) for side in (evidence.tested, evidence.bench))
+    return int(tied[(tested - bench).abs().nan_to_num(math.inf, math.inf).argmax()])
 
 
 def _number(value: complex) -> str:

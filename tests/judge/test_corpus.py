@@ -11,6 +11,12 @@ def test_labelled_kernels(corpus, pool):
     assert (tally.faulty, tally.missed, tally.false_alarms) == (475, [], [])
 
 
+def test_hard_kernels(corpus, pool):
+    tally = score_dump(corpus / "hard-kernels", pool=pool)
+    assert (tally.faulty, tally.correct, tally.false_alarms) == (432, 474, [])
+    assert len(tally.missed) <= 2 and not tally.skipped
+
+
 def test_real_defects_are_caught_although_one_hangs(corpus, pool):
     tally = score_dump(corpus / "ms-real-defects", pool=pool, replay=True, timeout=3)
     assert (tally.faulty, tally.missed, tally.false_alarms) == (10, [], [])

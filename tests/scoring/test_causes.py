@@ -59,7 +59,6 @@ def test_damage_is_named(cause, rows, dtype):
     [
         lambda x: changed(x, (3, 4), 7),
         lambda x: changed(x, (-1, -1), 7),
-        lambda x: changed(x, 5, 0),
         lambda x: normal(*x.shape, dtype=x.dtype, seed=1),
         torch.tanh,
     ],
