@@ -19,7 +19,7 @@ from checker.errors import Cancelled, InputError, OptionError
 from checker.judge.confirm import JudgeTask
 from checker.judge.task import Task
 from checker.options import Options
-from checker.plan.merging import TENSOR_TASKS, Plan, plan_cases
+from checker.plan.merging import TENSOR_TASKS, Plan, plan_cases, unmatched_globs
 from checker.records import CaseResult, Environment, Row, Run
 from checker.reports import folder as results
 from checker.reports.summary import Summary
@@ -59,7 +59,7 @@ def check(
         from checker.reports.journal import Journal
 
         if options.baseline:
-            read_baseline(options.baseline)
+            read_baseline(results.baseline_files(options.baseline, out)[0])
         dumps = stack.enter_context(open_dumps(dump))
         framework = _framework_of(dumps)
         plan = plan_cases(dumps, options)
@@ -72,7 +72,7 @@ def check(
         folder = stack.enter_context(results.lock(out))
         earlier = results.latest(folder) if resume else None
         timestamp = earlier["timestamp"] if earlier and earlier["command"] == "run" else results.claim(folder)
-        journal = stack.enter_context(closing(Journal(folder, identity)))
+        journal = stack.enter_context(closing(Journal(folder, identity, lambda number: plan.cases[number].stamp())))
 
         open_cases = [number for number in range(len(plan.cases)) if number not in journal.results]
         total = len(plan.assignments)
@@ -88,6 +88,7 @@ def check(
         rows = list(rows_of(dumps, plan, journal.results))
         name, cases = Path(dump).resolve().name, len(plan.cases)
         run = Run(name, framework, options, environment, bench_versions(), rows, cases, 0.0, folder, timestamp)
+        run.unmatched = unmatched_globs(dumps, options)
         findings = [(tasks[n], result) for n, result in sorted(journal.results.items()) if result.status.is_finding]
         write_results(run, findings, pool, started, cancel)
         return run

@@ -200,3 +200,4 @@ class Run:
     seconds: float
     folder: Path
     timestamp: str  # YYYYmmddHHMMSS, as in the names of the CSV files
+    unmatched: list[str] = field(default_factory=list)  # the globs of `include` and `exclude` that match no call

@@ -3,18 +3,23 @@
 import argparse
 import csv
 import glob
+import io
+import json
 import sys
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from checker.cli.run import add_options, print_summary, run_check
-from checker.dump.files import read_json
+from checker.dump.files import decoded, read_json
 from checker.errors import InputError
 from checker.records import Run
 from checker.reports.folder import details_csv, latest, result_csv, writing
 from checker.reports.msprobe_csv import DETAILS_HEADER, RESULT_HEADER
-from checker.reports.stored import read_csv, read_results
+from checker.reports.stored import read_csv, read_results, read_table
 from checker.reports.tables import write_csv
 
+_LISTS = {"white_list": "include", "black_list": "exclude"}
 _RESUME = "Add -csv_path with the run's accuracy_checking_result_*.csv to the same command to finish it."
 
 
@@ -46,12 +51,17 @@ def execute(args: argparse.Namespace) -> int:
 def _apply_config(args: argparse.Namespace) -> None:
     path = args.config_path
     config = read_json(path, "msprobe's config.json")
-    section = config.get("acc_check", config.get("run_ut", {})) if isinstance(config, dict) else None
-    if not isinstance(section, dict):
+    order = ("run_ut", "acc_check") if args.command.endswith("run_ut") else ("acc_check", "run_ut")
+    sections: list[Any] = [config.get(name, {}) for name in order] if isinstance(config, dict) else [None]
+    if not all(isinstance(section, dict) for section in sections):
         raise InputError(f'{path} must have the form {{"acc_check": {{"white_list": [...], "black_list": [...]}}}}')
+    # msprobe's template has empty lists in every section, so the command's own counts only if it has been filled in.
+    section = next((each for each in sections if any(map(each.get, (*_LISTS, "is_online")))), sections[0])
     if section.get("is_online"):
         raise InputError(f"{path} asks for the online mode, which is not supported; dump to files and check those")
-    for key, option in (("white_list", "include"), ("black_list", "exclude")):
+    for key, option in _LISTS.items():
+        if config.get(key):
+            print(f'apicheck: {key} has no effect at the top of {path}; put it under "{order[0]}".', file=sys.stderr)
         names = section.get(key) or []
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             raise InputError(f"{key} in {path} must be a list of API names")
@@ -87,13 +97,19 @@ def _add_missing_rows(path: Path, run: Run, done: set[str]) -> None:
     rows = list(read_csv(result_csv(run.folder, run.timestamp)))[1:]
     _append(path, [row for row in rows if row[0] not in done])
     details = path.with_name(path.name.replace("result", "details"))
-    header = next(read_csv(details), []) if details != path and details.exists() else []
+    header = []
+    with suppress(InputError):  # it is missing, or is not a table of calls
+        header = next(read_csv(details)) if details != path else []
     if header and tuple(header) == DETAILS_HEADER[: len(header)]:
         rows = list(read_csv(details_csv(run.folder, run.timestamp)))[1:]
         _append(details, [row[: len(header)] for row in rows if row[0].rsplit(".", 3)[0] not in done])
 
 
 def _append(path: Path, rows: list[list[str]]) -> None:
+    """In the file's own separator and encoding, with its bytes kept."""
+    content, added = path.read_bytes(), io.StringIO()
+    csv.writer(added, delimiter=read_table(path)[1]).writerows(rows)
+    encoding = json.detect_encoding(content)
+    text = decoded(content).rstrip("\r\n") + "\r\n" + added.getvalue()
     with writing(path) as file:
-        file.write(path.read_bytes().decode().rstrip("\r\n") + "\r\n")
-        csv.writer(file).writerows(rows)
+        file.buffer.write(text.encode(encoding, "surrogateescape"))

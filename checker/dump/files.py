@@ -1,6 +1,8 @@
 """Small JSON files, and the files that lie beside a dump. Nothing in a dump can name a file outside its folder."""
 
 import json
+import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,12 @@ from checker.dump.model import TensorSpec
 from checker.errors import InputError, LimitError
 
 TENSOR_FOLDER = "dump_tensor_data"
+
+
+def decoded(content: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a BOM. A byte of another encoding becomes a lone surrogate."""
+    encoding = json.detect_encoding(content)
+    return content.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "replace")
 
 
 def read_json(path: Path, expected: str, max_bytes: int = GIB) -> Any:
@@ -26,11 +34,12 @@ def read_json(path: Path, expected: str, max_bytes: int = GIB) -> Any:
 def file_inside(folder: Path, name: str) -> Path | None:
     """The regular file of that name; None if there is none. Raises InputError if the name leads out of the folder."""
     try:
-        path = (folder / name).resolve()
-        if not path.is_relative_to(folder.resolve()):
+        root = os.path.join(os.path.realpath(folder), "")
+        path = os.path.realpath(os.path.join(root, name))
+        if not f"{path}/".startswith(root):
             raise InputError(f"{name} lies outside the dump's folder; copy the file itself into it")
-        return path if path.is_file() else None
-    except (OSError, ValueError, RuntimeError):  # an overlong name, a NUL in it, a loop of links
+        return Path(path) if os.path.isfile(path) else None
+    except (OSError, ValueError):  # an overlong name, or a NUL in it
         return None
 
 
@@ -38,10 +47,23 @@ def tensor_path(dump_folder: Path, spec: TensorSpec) -> Path:
     """`dump_data_dir` is never used: it is stale once a dump is copied, and a dump is untrusted."""
     if spec.data_name is None:
         raise InputError("the dump has no file for this tensor; dump with task `tensor` to save it")
-    for name in (Path(TENSOR_FOLDER, spec.data_name), spec.data_name):
-        if path := file_inside(Path(dump_folder), str(name)):
+    for name in (os.path.join(TENSOR_FOLDER, spec.data_name), spec.data_name):
+        if path := file_inside(dump_folder, name):
             return path
     raise InputError(
         f"the tensor file {spec.data_name} is missing; put {TENSOR_FOLDER}/ beside dump.json, "
         "or send both in one zip or tar archive"
     )
+
+
+def tensor_stamps(dump_folder: Path, specs: Iterable[TensorSpec]) -> list[tuple[int, int] | None]:
+    """The size and time of each tensor's file, to notice a change without reading it. None for a missing file."""
+    stamps: list[tuple[int, int] | None] = []
+    for spec in specs:
+        if spec.data_name:
+            try:
+                status = tensor_path(dump_folder, spec).stat()
+                stamps.append((status.st_size, status.st_mtime_ns))
+            except (InputError, OSError):
+                stamps.append(None)
+    return stamps

@@ -1,5 +1,6 @@
 """Reads a dumped tensor's real values."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,9 @@ import torch
 from checker.dump.files import tensor_path
 from checker.dump.model import TensorSpec
 from checker.errors import InputError
+
+_WIDEST_ITEM = 16  # bytes, of complex128
+_LARGEST_HEADER = 2**20
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -19,16 +23,43 @@ def torch_dtype(name: str) -> torch.dtype:
 
 def load_tensor(dump_folder: Path, spec: TensorSpec) -> torch.Tensor:
     """In the dumped dtype, which may be narrower than the file's. Nothing in the file is run."""
-    path = tensor_path(dump_folder, spec)
+    path, dtype = tensor_path(dump_folder, spec), torch_dtype(spec.dtype)
     try:
-        if path.suffix.lower() == ".npy":
-            # Mapped, so that a header which promises too much fails before anything is allocated.
-            mapped = np.load(path, mmap_mode="r", allow_pickle=False)
-            tensor = torch.from_numpy(np.array(mapped, dtype=mapped.dtype.newbyteorder("="), order="C"))
-        else:
-            tensor = torch.load(path, map_location="cpu", weights_only=True).detach()
+        stored = _read_npy(path, spec) if path.suffix.lower() == ".npy" else _read_pt(path, spec)
+    except (InputError, MemoryError):
+        raise
     except Exception as error:  # the readers raise many types for a damaged file
         raise InputError(f"{spec.data_name} is not a readable tensor file ({type(error).__name__})") from error
-    if tuple(tensor.shape) != spec.shape and (spec.shape or tensor.numel() != 1):
-        raise InputError(f"{spec.data_name} has shape {tuple(tensor.shape)}, but the dump says {spec.shape}")
-    return tensor.reshape(spec.shape).to(torch_dtype(spec.dtype)).contiguous()
+    tensor = stored.to(dtype)
+    if stored.dtype != dtype and not _is_widened(stored, tensor):
+        name = str(stored.dtype).removeprefix("torch.")
+        raise InputError(f"{spec.data_name} holds {name} values, but the dump says {spec.dtype}")
+    return tensor.reshape(spec.shape).contiguous()
+
+
+def _read_npy(path: Path, spec: TensorSpec) -> torch.Tensor:
+    mapped = np.load(path, mmap_mode="r", allow_pickle=False)  # nothing is allocated yet
+    _check_shape(mapped.shape, spec)
+    return torch.from_numpy(np.array(mapped, dtype=mapped.dtype.newbyteorder("="), order="C"))
+
+
+def _read_pt(path: Path, spec: TensorSpec) -> torch.Tensor:
+    # A large file may be right: torch.save writes the whole buffer of which a tensor is a part.
+    is_large = path.stat().st_size > math.prod(spec.shape) * _WIDEST_ITEM + _LARGEST_HEADER
+    tensor = torch.load(path, map_location="cpu", weights_only=True, mmap=is_large).detach()
+    _check_shape(tuple(tensor.shape), spec)
+    return tensor.clone() if is_large else tensor
+
+
+def _check_shape(shape: tuple[int, ...], spec: TensorSpec) -> None:
+    if shape != spec.shape and (spec.shape or math.prod(shape) != 1):
+        raise InputError(f"{spec.data_name} has shape {shape}, but the dump says {spec.shape}")
+
+
+def _is_widened(stored: torch.Tensor, tensor: torch.Tensor) -> bool:
+    """Dumpers save bfloat16 and float8 as float32, and bool as bytes. Any other cast would be blamed on a kernel."""
+    kinds = {(each.is_floating_point(), each.is_complex()) for each in (stored, tensor)}
+    if len(kinds) > 1 or (stored.itemsize <= tensor.itemsize and tensor.dtype != torch.bool):
+        return False
+    again = tensor.to(stored.dtype)
+    return torch.equal(again, stored) or bool(((again == stored) | (again.isnan() & stored.isnan())).all())

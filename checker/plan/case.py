@@ -1,10 +1,12 @@
 """The unit of work that a worker is sent. It holds specs and paths, never tensors."""
 
 import math
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
 from checker.dump.dtypes import ITEM_SIZES
+from checker.dump.files import tensor_stamps
 from checker.dump.model import Call, TensorSpec, Value, tensor_specs
 from checker.plan.collectives import Exchange
 
@@ -33,6 +35,15 @@ class Case:
     def recorded_device(self) -> str | None:
         """Its kind. Few dumps say."""
         return next((spec.device.partition(":")[0] for spec in tensor_specs(self.call.outputs) if spec.device), None)
+
+    def stamp(self) -> int:
+        """Changes when one of its tensor files does."""
+        call = self.call
+        values = (call.args, call.kwargs, call.outputs, call.grad_outputs, call.grad_inputs, call.leaf_gradients)
+        stamps = tensor_stamps(self.folder, tensor_specs(values))
+        for sender in self.exchange.senders if self.exchange else ():
+            stamps += tensor_stamps(sender.folder, sender.sent)
+        return zlib.crc32(repr((self.name, stamps)).encode())
 
     @property
     def is_small(self) -> bool:

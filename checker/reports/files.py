@@ -47,6 +47,7 @@ def _as_json(summary: Summary) -> dict[str, Any]:
         "covered": summary.covered,
         "internal_errors": summary.internal_errors,
         "no_longer_judged": summary.no_longer_judged,
+        "unmatched": run.unmatched,
         "replayed": summary.replayed,
         "coverage": summary.coverage,
         "backward": {"calls": summary.backward_calls, "judged": summary.backward_judged},

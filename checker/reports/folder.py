@@ -118,7 +118,8 @@ def claim(folder: Path, command: str = "run", names: Iterable[str] = ()) -> str:
     wanted = [*_COMMON_NAMES, *(_RUN_NAMES if command == "run" else names)]
     with output_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        earlier = latest(folder) or {"timestamp": "", "names": []}
+        earlier = latest(folder) or {"timestamp": "", "previous": "", "names": []}
+        finished = earlier["timestamp"] if (folder / SUMMARY).exists() else earlier["previous"]
         if ERROR_DATA in wanted and ERROR_DATA not in earlier["names"] and (folder / ERROR_DATA).exists():
             wanted.remove(ERROR_DATA)  # msprobe's
         for name in wanted:
@@ -130,7 +131,7 @@ def claim(folder: Path, command: str = "run", names: Iterable[str] = ()) -> str:
                 archive.mkdir(parents=True, exist_ok=True)
                 (folder / name).rename(archive / name)
         timestamp = _new_timestamp(folder, earlier["timestamp"])
-    marker = {"command": command, "timestamp": timestamp, "previous": earlier["timestamp"], "names": wanted}
+    marker = {"command": command, "timestamp": timestamp, "previous": finished, "names": wanted}
     write_json(folder / _MARKER, {"version": _MARKER_VERSION, **marker})
     return timestamp
 
@@ -142,10 +143,13 @@ def error_data(folder: Path) -> Path:
     return folder / ERROR_DATA
 
 
-def moved_aside(folder: Path, name: str) -> Path:
-    """Where the latest `claim` put the file that had this name."""
-    marker = latest(folder)
-    return folder / "earlier" / (marker["previous"] if marker else "") / name
+def baseline_files(baseline: str, out: Path | str | None) -> list[Path]:
+    """Where a baseline is, newest first. A folder's own summary.json moves aside when the next run starts there."""
+    path, folder = Path(baseline), DEFAULT_FOLDER if out is None else Path(out)
+    if path.resolve() in (folder.resolve(), (folder / SUMMARY).resolve()) and (marker := latest(folder)):
+        places = (folder / SUMMARY, folder / "earlier" / marker["previous"] / SUMMARY)
+        return [place for place in places if place.exists()] or [path]
+    return [path]
 
 
 def _new_timestamp(folder: Path, previous: str) -> str:

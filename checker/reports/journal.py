@@ -1,6 +1,7 @@
 """The record of finished cases from which a run resumes: a header, then one JSON line per case."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,14 @@ _ENTRY = TypeAdapter(tuple[int, CaseResult], config=ConfigDict(ser_json_inf_nan=
 
 
 class Journal:
-    """Opens a folder's journal, or starts one. `identity` holds all that the verdicts depend on."""
+    """Opens a folder's journal, or starts one.
 
-    def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
-        self._path = folder / NAME
+    `identity` holds what all verdicts depend on, and another one is refused. `stamp` gives, for a case's number, what
+    its verdict alone depends on; a case whose stamp has changed is not among the `results`.
+    """
+
+    def __init__(self, folder: Path, identity: dict[str, Any], stamp: Callable[[int], int]) -> None:
+        self._path, self._stamp = folder / NAME, stamp
         self.results: dict[int, CaseResult] = {}
         header = json.dumps({"version": VERSION, **identity})
         try:
@@ -33,7 +38,7 @@ class Journal:
     def add(self, number: int, result: CaseResult) -> None:
         self.results[number] = result
         # Through the json module, which escapes the lone surrogates that a dump's text may hold.
-        self._append(json.dumps(_ENTRY.dump_python((number, result))).encode())
+        self._append(json.dumps([*_ENTRY.dump_python((number, result)), self._stamp(number)]).encode())
 
     def close(self) -> None:
         self._file.close()
@@ -56,10 +61,12 @@ class Journal:
                     if not line.endswith(b"\n"):
                         break
                     if whole:
-                        number, self.results[number] = _ENTRY.validate_python(content)
+                        number, result = _ENTRY.validate_python(content[:2])
+                        if content[2:] in ([], [self._stamp(number)]):  # release 0.1.0 wrote no stamp
+                            self.results[number] = result
                     else:
                         _require_same(dict(content), expected)
-                except (ValueError, TypeError):
+                except (ValueError, TypeError, LookupError):
                     break
                 whole += len(line)
         return whole

@@ -1,10 +1,13 @@
 """Reads the result CSV of an earlier run, apicheck's or msprobe's."""
 
 import csv
+import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from checker.dump.files import decoded
 from checker.errors import InputError
 from checker.records import Status
 from checker.reports.baseline import read_summary
@@ -12,6 +15,7 @@ from checker.reports.folder import SUMMARY, latest, result_csv
 from checker.reports.msprobe_csv import RESULT_HEADER
 
 _STATUSES = {"": None} | {status.value.lower(): status for status in Status}
+_FIRST_COLUMN = re.compile(rf'(?<![^\r\n]) *"? *{RESULT_HEADER[0]} *"? *(?P<separator>[,;\t|])', re.IGNORECASE)
 
 
 class StoredRow(NamedTuple):
@@ -20,27 +24,40 @@ class StoredRow(NamedTuple):
     message: str
 
 
-def read_csv(path: Path) -> Iterator[list[str]]:
-    """The rows that are not blank."""
-    csv.field_size_limit(1 << 24)
+def read_table(path: Path) -> tuple[str, str]:
+    """A table's text, and its separator: a spreadsheet may have saved it again with another."""
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            yield from (row for row in csv.reader(file, skipinitialspace=True) if "".join(row).strip())
+        text = decoded(path.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise InputError(f"{path} is not a CSV file in UTF-8: {error}") from error
+    header = _FIRST_COLUMN.search(text)
+    if header is None:
+        raise InputError(f"{path} is not a result CSV: it has no header line that starts with {RESULT_HEADER[0]}")
+    return text[header.start() :], header["separator"]
+
+
+def read_csv(path: Path) -> Iterator[list[str]]:
+    """The rows that are not blank, from the header on."""
+    text, separator = read_table(path)
+    csv.field_size_limit(1 << 24)
+    try:
+        rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+        yield from (row for row in rows if "".join(row).strip())
+    except csv.Error as error:
+        raise InputError(f"{path} is not a CSV file: {error}") from error
 
 
 def read_results(path: Path) -> dict[str, StoredRow]:
     rows = read_csv(path)
     if [name.strip().lower() for name in next(rows, [])[:4]] != [name.lower() for name in RESULT_HEADER]:
-        raise InputError(f"{path} is not a result CSV: its first line must be {','.join(RESULT_HEADER)}")
+        raise InputError(f"{path} is not a result CSV: its header must be {','.join(RESULT_HEADER)}")
     results: dict[str, StoredRow] = {}
     for row in rows:
         name, forward, backward, message = (text.strip() for text in [*row, "", "", ""][:4])
         if not (forward or backward) or forward.lower() not in _STATUSES or backward.lower() not in _STATUSES:
             raise InputError(f"{path}: the row of {name[:200]!r} has no status of pass, warning, error or SKIP")
+        if not name.isprintable():
+            raise InputError(f"{path}: the name {name[:200]!r} is not UTF-8 text. Save the file as CSV UTF-8.")
         stored = StoredRow(_STATUSES[forward.lower()], _STATUSES[backward.lower()], message)
         if results.setdefault(name, stored)[:2] != stored[:2]:
             raise InputError(f"{path} has two different verdicts for {name[:200]!r}")

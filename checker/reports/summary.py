@@ -2,12 +2,11 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from checker.records import CaseResult, Row, Run, SkipReason, Status
 from checker.reports.baseline import apply_baseline, read_baseline
 from checker.reports.finding import Finding
-from checker.reports.folder import SUMMARY, moved_aside
+from checker.reports.folder import baseline_files
 from checker.reports.text import count
 
 # A direction that was skipped for one of these could have been judged, so its call counts against coverage.
@@ -110,11 +109,17 @@ class Summary:
         """The colour of the verdict, which is that of a pass only if there is nothing to look at."""
         if self.exit_status == 1:
             return Status.ERROR
-        return Status.WARNING if self.exit_status or self.findings else Status.PASS
+        return Status.WARNING if self.exit_status or self.findings or self.run.unmatched else Status.PASS
 
     @property
     def verdict(self) -> str:
-        """The exit status as a sentence."""
+        """The exit status as a sentence, and any pattern that did nothing."""
+        if unmatched := self.run.unmatched:
+            return f"{self._outcome} No call matches {' or '.join(map(repr, unmatched))}."
+        return self._outcome
+
+    @property
+    def _outcome(self) -> str:
         if failing := self.failing_apis:
             found = f"Found {'new ' if self.run.options.baseline else ''}faults in {count(failing, 'API')}."
             return f"{found} Also, {self._gaps[0]}" if self.internal_errors or self.no_longer_judged else found
@@ -172,9 +177,7 @@ def summarise(run: Run) -> Summary:
                 skips[reason, direction].apis[api] += len(rows)
 
     if run.options.baseline:
-        path = Path(run.options.baseline)
-        if path.resolve() in (run.folder.resolve(), (run.folder / SUMMARY).resolve()):  # never the run's own
-            path = moved_aside(run.folder, SUMMARY)
+        path = baseline_files(run.options.baseline, run.folder)[-1]  # the newest may be this run's own
         summary.no_longer_judged = apply_baseline(read_baseline(path), run, findings)
     summary.findings = _grouped(findings, summary.apis)
     summary.skips = sorted(skips.values(), key=lambda skip: (skip.direction != "both", -skip.calls))

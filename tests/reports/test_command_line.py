@@ -1,8 +1,14 @@
+import hashlib
+import html
 import json
+import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -143,3 +149,80 @@ def test_a_signal_stops_any_command_in_good_order(dump, monkeypatch, number):
     previous = signal.signal(number, signal.SIG_DFL)
     assert main(["overflow", dump]) == 130
     signal.signal(number, previous)
+
+
+def test_the_folders_own_summary_stays_the_baseline_after_interruptions(dump, monkeypatch):
+    assert main(["run", dump, "-o", "out"]) == 1
+    again = ["run", dump, "-o", "out", "--baseline", "out/summary.json"]
+    for last in (["--resume"], []):
+        with monkeypatch.context() as patch:
+            fail_after_one_case(patch, KeyboardInterrupt)
+            assert [main(again), main(again)] == [130, 130]
+        assert main(again + last) == 0
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_resumed_run_judges_again_only_the_calls_whose_files_changed(dump, tmp_path, capsys, packed):
+    def resume():
+        source = shutil.make_archive("packed", "tar", "dump") if packed else dump
+        for _ in range(2):
+            capsys.readouterr()
+            main(["run", source, "-o", "out", "--resume"])
+        assert re.findall(r"\d/3", capsys.readouterr().err)[0] == "3/3"
+        return statuses(result_file(tmp_path / "out"))["Mint.sin.0"]
+
+    output = tmp_path / "dump/dump_tensor_data/3.npy"
+    output.rename("aside")
+    assert resume() == "SKIP"
+    (tmp_path / "aside").rename(output)
+    assert resume() == "error"
+    np.save(output, np.sin(X))
+    os.utime(output, (1, 1))
+    assert resume() == "pass"
+
+
+def test_a_journal_of_the_first_release_resumes(dump, tmp_path):
+    """As that release wrote it: no stamp after a result, and fewer fields in it. Its verdict is taken as it is."""
+    options = {"target": None, "replay": False, "merge": True, "seed": 0, "standard": "budget", "probe": "layout"}
+    header = {"version": 1, "dump": [["", hashlib.sha256(Path(dump).read_bytes()).hexdigest()]], **options}
+    header |= {"include": [], "exclude": [], "references": [], "timeout": None, "device": None}
+    header["versions"] = pipeline.bench_versions()
+    verdict = {"status": "warning", "message": "as stored", "scores": [], "skip_reason": None}
+    result = {"forward": verdict, "backward": None, "notes": [], "replayed": False, "signature": "", "repro": None}
+    names = ["summary.json", "report.html", "junit.xml", "repro", "error_data", "journal.jsonl"]
+    marker = {"version": 1, "command": "run", "timestamp": "20260101120000", "previous": "", "names": names}
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/.apicheck.json").write_text(json.dumps(marker))
+    (tmp_path / "out/journal.jsonl").write_text(f"{json.dumps(header)}\n{json.dumps([0, result])}\n")
+    assert main(["run", dump, "-o", "out", "--resume"]) == 1
+    assert statuses(result_file(tmp_path / "out")) == ALL | {"Mint.exp.0": "warning"}
+
+
+def test_a_pattern_that_matches_no_call_is_named_beside_the_verdict(dump, tmp_path, capsys):
+    assert main(["run", dump, "-o", "out", "--include", "exp", "--include", "sin,", "--exclude", "Mint.t*"]) == 0
+    verdict = "No errors in 1 judged call. No call matches 'sin,' or 'Mint.t*'."
+    assert capsys.readouterr().out.splitlines()[-1] == verdict
+    summary = json.loads((tmp_path / "out/summary.json").read_text())
+    assert (summary["verdict"], summary["unmatched"]) == (verdict, ["sin,", "Mint.t*"])
+    for name in ("report.html", "junit.xml"):
+        assert verdict in html.unescape((tmp_path / "out" / name).read_text())
+
+
+def test_msprobes_lists_are_not_lost_between_sections(dump, tmp_path, capsys):
+    config = {"acc_check": {"white_list": []}, "run_ut": {"white_list": ["exp", "nope"]}, "black_list": ["exp"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert main(["acc_check", "-api_info", dump, "-config", "config.json"]) == 0
+    printed = capsys.readouterr()
+    assert "in 1 judged call. No call matches 'nope'." in printed.out
+    assert "black_list has no effect at the top" in printed.err
+
+
+@pytest.mark.parametrize(("separator", "encoding"), [(";", "utf-8-sig"), (",", "gbk"), ("\t", "utf-16")])
+def test_a_result_that_excel_saved_again_is_read_and_completed(dump, tmp_path, separator, encoding):
+    text = "API Name,Forward Test Success,Backward Test Success,Message\r\nMint.exp.0,pass,,已核对\r\n"
+    text = f"sep={separator}\r\n" + text.replace(",", separator)
+    path = tmp_path / "accuracy_checking_result_20250101000000.csv"
+    path.write_bytes(text.encode(encoding))
+    assert main(["acc_check", "-api_info", dump, "-csv_path", path.name]) == 1
+    assert statuses(path) == ALL
+    assert path.read_bytes().decode(encoding).startswith(text)

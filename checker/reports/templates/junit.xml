@@ -5,7 +5,7 @@
                      "skipped": totals["skipped"], "time": summary.run.seconds|round(3)}|xmlattr %}
 <testsuites name="apicheck"{{ attributes }}>
 <testsuite name="{{ summary.run.dump|xml }}"{{ attributes }}>
-<properties><property name="device" value="{{ summary.device|xml }}"/></properties>
+<properties><property name="device" value="{{ summary.device|xml }}"/><property name="verdict" value="{{ summary.verdict|xml }}"/></properties>
 {% if no_verdict %}<testcase classname="apicheck" name="coverage"><error message="{{ summary.verdict|xml }}"/></testcase>{% endif %}
 {% for api, name, result, tag, text in cases %}
 {{ '<testcase classname="%s" name="%s">' % (api|xml, name|xml) }}
