@@ -3,7 +3,9 @@ import json
 import math
 import os
 import pickle
+import sys
 import zipfile
+from types import SimpleNamespace
 
 import mindspore as ms
 import numpy as np
@@ -211,9 +213,78 @@ def test_a_small_file_cannot_ask_for_huge_work(tmp_path):
         tree = [tree, tree]
     (tmp_path / "tree.pt").write_bytes(pickle.dumps(tree))
     torch.save(torch.ones(1).expand(2**40), tmp_path / "wide.pt")
-    for name in ("tree.pt", "wide.pt"):
+    torch.save([torch.ones(1).expand(2**24)] * 100, tmp_path / "often.pt")
+    (tmp_path / "arrays.pt").write_bytes(pickle.dumps([np.zeros(2**16)] * 5000))
+    (tmp_path / "number.pt").write_bytes(pickle.dumps({2**10_000: 0}))
+    for path in tmp_path.iterdir():
         with pytest.raises(LimitError):
-            read_checkpoint(tmp_path / name)
+            read_checkpoint(path)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        pickle.EMPTY_DICT + pickle.NONE + (pickle.DUP + pickle.TUPLE2) * 60 + pickle.NONE + pickle.SETITEM,
+        pickle.EMPTY_DICT + pickle.NONE + pickle.TUPLE1 * 300_000 + pickle.NONE + pickle.SETITEM,
+        pickle.BYTEARRAY8 + (2**38).to_bytes(8, "little"),
+    ],
+    ids=["a key with 2^60 leaves", "a deep key", "a claimed length"],
+)
+def test_a_small_pickle_is_refused_without_being_worked_out(tmp_path, compared, content):
+    (tmp_path / "a.pt").write_bytes(pickle.PROTO + b"\x05" + content + pickle.STOP)
+    assert compared(tmp_path / "a.pt", tmp_path / "a.pt")[0] == 2
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_quantised_tensors_are_compared_by_their_values(pair):
+    x = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+    whole = [torch.quantize_per_tensor(x * scale, scale, 3, torch.quint8) for scale in (0.5, 0.25)]
+    rows = [
+        torch.quantize_per_channel(x * scales, scales, torch.tensor([0, 1]), 1, torch.qint8)
+        for scales in (torch.tensor([0.5, 0.5]), torch.tensor([0.5, 0.25]))
+    ]
+    for first, second in (whole, rows):
+        assert torch.equal(first.int_repr(), second.int_repr())
+        assert float(pair({"w": first}, {"w": second})[1]["w"]["Max Error"]) == 1
+        assert pair({"w": second}, {"w": second.dequantize()})[0] == 0
+
+
+def test_conjugated_and_negated_views_are_read_as_their_values(pair):
+    z = torch.tensor([1 + 2j, 3 - 1j])
+    assert pair({"w": z}, {"w": z.conj()})[0] == 1
+    assert pair({"w": z.conj(), "v": z.clone().conj().imag}, {"w": z.conj_physical(), "v": -z.imag})[0] == 0
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+@pytest.mark.parametrize("dtype", ["<f4", ">f4", ">i8", "<c8", "?", "U3"])
+def test_numpy_arrays_of_any_layout(tmp_path, compared, protocol, dtype):
+    array = np.arange(6).reshape(2, 3).astype(dtype)
+    same = array if dtype == "U3" else np.asfortranarray(array.astype(array.dtype.newbyteorder("=")))
+    for name, values in {"a": array, "same": same, "other": array[::-1].copy()}.items():
+        torch.save({"t": torch.ones(1), "w": values}, tmp_path / name, pickle_protocol=protocol)
+    assert compared(tmp_path / "a", tmp_path / "same")[0] == 0
+    assert statuses(compared(tmp_path / "a", tmp_path / "other")[1]) == {"w": "differs"}
+
+
+class Scaled(torch.Tensor):
+    pass
+
+
+def test_the_numbers_inside_unusual_tensors_count(pair, monkeypatch):
+    monkeypatch.setitem(sys.modules, Scaled.__module__, SimpleNamespace(Scaled=Scaled))
+    first, second = (torch.ones(2).as_subclass(Scaled) for _ in range(2))
+    first.scale, second.scale = 0.1, 0.2
+    assert statuses(pair({"w": first}, {"w": second})[1]) == {"w.scale": "differs"}
+    small, large = (torch.sparse_coo_tensor([[0]], [1.0], (size,), check_invariants=True) for size in (2, 3))
+    assert pair({"w": small}, {"w": large})[0] == 1
+
+
+def test_what_is_no_tensor_is_named(pair, capsys):
+    others = {"epoch": 3, "bias": [0.5, 0.25], "lazy": torch.ones(2, device="meta")}
+    assert pair(nn.Linear(1, 1).state_dict() | {"weight": torch.ones(1)} | others, {"weight": torch.ones(1)})[0] == 0
+    printed = capsys.readouterr().out
+    assert "Not compared in A: 3 other values, such as bias, epoch, lazy." in printed
+    assert "Not compared in B" not in printed
 
 
 def test_a_parameter_lost_to_nan_has_no_cosine(pair):

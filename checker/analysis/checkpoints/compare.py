@@ -12,9 +12,10 @@ import torch
 from bench_functions.arguments import widened
 from checker.analysis.checkpoints.names import is_training_state, plain_name
 from checker.analysis.checkpoints.reader import read_checkpoint, reading
-from checker.analysis.checkpoints.stored import Stored
+from checker.analysis.checkpoints.stored import NO_TENSOR, Stored
 from checker.analysis.conclusion import Conclusion
 from checker.analysis.differences import conclude_with_table, grouped, pair_up
+from checker.dump.names import printable
 from checker.errors import InputError, OptionError
 from checker.reports.text import count
 from checker.scoring.blocks import same_bits
@@ -24,6 +25,7 @@ from checker.scoring.precision import precision_of
 HEADER = ("Parameter", "Status", "Relative L2", "Cosine", "L2 Distance", "Max Error", "Shape", "Note")
 RENAME_DISTANCE = 0.1  # leftover tensors of one size are the same parameter when this close, relatively
 _SAMPLE = 128
+_MOST_CANDIDATE_PAIRS = 5000**2  # of one size; more would take minutes, and stay `only in A` and `only in B`
 _BLOCK = 1 << 16  # elements measured at once in float64: they stay in the cache
 
 
@@ -58,12 +60,16 @@ def compare_checkpoints(first: Path, second: Path, out: Path | None = None, *, t
         raise OptionError(f"--tolerance must be 0 or more, not {tolerance}")
     sides, notes = [], []
     for label, path in (("A", first), ("B", second)):
-        tensors = read_checkpoint(path)
+        entries = read_checkpoint(path)
+        tensors = {name: one for name, one in entries.items() if one is not NO_TENSOR}
         sides.append(_Side(path, {name: one for name, one in tensors.items() if not is_training_state(name)}))
         if not sides[-1].tensors:
             raise InputError(f"{path} holds no parameters")
         if left_out := len(tensors) - len(sides[-1].tensors):
             notes.append(f"Left out of {label}: {count(left_out, 'tensor')} of optimizer, scheduler or random state.")
+        if others := [name for name in entries if name not in tensors and not is_training_state(name)]:
+            examples = printable(", ".join(others[:3]), 200)
+            notes.append(f"Not compared in {label}: {count(len(others), 'other value')}, such as {examples}.")
     a, b = sides
     pairs = {name: other for name, other in pair_up(a.tensors, b.tensors, str, plain_name) if name and other}
     renamed = dict(_by_value(a, b, pairs))
@@ -88,7 +94,7 @@ def _by_value(a: _Side, b: _Side, pairs: dict[str, str]) -> Iterator[tuple[str, 
     unpaired_in_b = b.by_size(but=set(pairs.values()))
     for size, ours in a.by_size(but=pairs).items():
         theirs = unpaired_in_b[size]
-        if not (size and theirs):
+        if not (size and theirs) or len(ours) * len(theirs) > _MOST_CANDIDATE_PAIRS:
             continue
         places = torch.randint(size, [_SAMPLE], generator=torch.Generator().manual_seed(0))
         samples, candidates = (

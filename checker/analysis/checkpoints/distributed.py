@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from checker.analysis.checkpoints.pickles import TorchFile, fields, unpickle
-from checker.analysis.checkpoints.stored import Stored, dtype_named
+from checker.analysis.checkpoints.inert import fields, unpickle
+from checker.analysis.checkpoints.pickles import TorchFile
+from checker.analysis.checkpoints.stored import NO_TENSOR, Stored, dtype_named
 
 # Megatron stacks all layers, and then all experts, along leading axes. Each gets its own name back.
 _STACKS = ((r"\.layers\.(?!\d)", ".layers.{}."), (r"\.experts\.experts\.", ".experts.local_experts.{}."))
@@ -30,24 +31,29 @@ def read_distributed(folder: Path, *, is_megatron: bool) -> dict[str, Stored]:
     with (folder / ".metadata").open("rb") as file:
         metadata = fields(unpickle(file))
     places = {
-        (index["fqn"], index["offset"].args[0]): fields(place)
+        (index["fqn"], *index["offset"].args[0]): fields(place)
         for key, place in metadata["storage_data"].items()
         if (index := fields(key)).get("offset")
     }
     tensors = {}
+    bytes_left = sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
     for name, entry in metadata["state_dict_metadata"].items():
-        if not (described := fields(entry)):  # an object that is no tensor
+        if not (described := fields(entry)):
+            tensors[name] = NO_TENSOR
             continue
-        shape, dtype = described["size"].args[0], dtype_named(described["properties"].state[0].__name__)
+        shape, dtype = tuple(described["size"].args[0]), dtype_named(described["properties"].state[0].__name__)
         chunks = []
         for box in map(fields, described["chunks"]):
             corner, sizes = box["offsets"].args[0], box["sizes"].args[0]
             if math.prod(sizes):
-                place = places[name, corner]
+                place = places[(name, *corner)]
                 path = folder / Path(place["relative_path"]).name
                 chunks.append(_Chunk(corner, sizes, path, place["offset"], place["length"]))
         if sum(math.prod(chunk.shape) for chunk in chunks) != math.prod(shape):
             raise ValueError(f"the shards of {name} do not add up to its shape")
+        bytes_left -= math.prod(shape)
+        if bytes_left < 0:
+            raise ValueError("its files are cut short or compressed")
         stacks = [stack for stack in _STACKS if is_megatron and re.search(stack[0], name)]
         members = defaultdict(list)
         for chunk in chunks:

@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 
 from checker.analysis.checkpoints.pickles import TorchFile
-from checker.analysis.checkpoints.stored import Opener, Stored, dtype_named, opener_of, stored_at
+from checker.analysis.checkpoints.stored import NO_TENSOR, Opener, Stored, dtype_named, opener_of, stored_at
 
 _CRC_TRAILER = 17  # "crc_num" and ten bytes, from save_checkpoint(crc_check=True)
 
@@ -27,7 +27,8 @@ def read_file(path: Path) -> dict[str, Stored]:
     if not head.startswith((b"PK", b"\x80")):
         raise ValueError("it is not a PyTorch, safetensors or unencrypted MindSpore checkpoint")
     saved = TorchFile(opener_of(path))
-    return saved.tensors(saved.root)
+    tensors = saved.tensors(saved.root)
+    return dict.fromkeys(saved.others, NO_TENSOR) | tensors
 
 
 def _read_safetensors(path: Path) -> dict[str, Stored]:
@@ -72,6 +73,7 @@ def _read_mindspore(file: BinaryIO, opener: Opener) -> dict[str, Stored]:
     file.seek(0)
     spans: dict[str, list[tuple[int, int]]] = {}
     kinds: dict[str, tuple[torch.dtype, list[int]]] = {}
+    texts = {}
     for _, value_length in _message(file, size):
         name, dtype, shape = "", "", []
         for number, length in _message(file, value_length):
@@ -89,7 +91,9 @@ def _read_mindspore(file: BinaryIO, opener: Opener) -> dict[str, Stored]:
                     spans.setdefault(name, []).append((file.tell(), value))
         if dtype == "int4":  # two values to a byte: the bytes are compared
             kinds[name] = torch.uint8, [sum(length for _, length in spans[name])]
-        elif dtype != "str":
+        elif dtype == "str":
+            texts[name] = NO_TENSOR
+        else:
             is_old_scalar = shape == [0] and spans[name][0][1] > 0
             kinds[name] = dtype_named(dtype), [] if is_old_scalar else shape
-    return {name: stored_at(opener, spans[name], *kind) for name, kind in kinds.items()}
+    return texts | {name: stored_at(opener, spans[name], *kind) for name, kind in kinds.items()}

@@ -10,10 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from checker.analysis.checkpoints.inert import fields
 from checker.analysis.checkpoints.names import plain_name
-from checker.analysis.checkpoints.pickles import TorchFile, fields
+from checker.analysis.checkpoints.pickles import TorchFile
 from checker.analysis.checkpoints.stored import Stored, opener_of
+from checker.errors import LimitError
 from checker.scoring.blocks import same_bits
+
+MAX_EXPERTS = 1024
 
 _EMBEDDING, _OUTPUT = "embedding.word_embeddings.weight", "output_layer.weight"
 _VOCABULARY = re.compile(r"(word_embeddings|output_layer)\.(weight|bias)$")
@@ -92,7 +96,7 @@ def read_megatron(folder: Path) -> dict[str, Stored]:
 
 def with_vocabulary(tensors: dict[str, Stored], args: dict[str, Any]) -> dict[str, Stored]:
     """Marks the embeddings, whose rows are padded to a multiple that depends on the tensor-parallel size."""
-    multiple = (args.get("make_vocab_size_divisible_by") or 1) * (args.get("tensor_model_parallel_size") or 1)
+    multiple = int(args.get("make_vocab_size_divisible_by") or 1) * int(args.get("tensor_model_parallel_size") or 1)
     for name in filter(_VOCABULARY.search, tensors):
         rows = tensors[name].shape[0]
         fewest = max(rows - multiple + 1, 1)
@@ -144,6 +148,8 @@ def _by_expert(tensors: dict[str, Stored], args: dict[str, Any]) -> Iterator[tup
             yield name, stored
             continue
         count = args["num_experts"] // (args.get("expert_model_parallel_size") or 1)
+        if count > MAX_EXPERTS:
+            raise LimitError(f"it has over {MAX_EXPERTS:,} experts on one rank")
         rows, columns = stored.shape
         shape = (rows, columns // count) if grouped[2] == "1" else (rows // count, columns)
         for expert in range(min(count, rows * columns)):

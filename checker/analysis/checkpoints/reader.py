@@ -1,14 +1,16 @@
 """Finds the checkpoint at a path and lists its tensors."""
 
 import json
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from checker.analysis.checkpoints.distributed import read_distributed
 from checker.analysis.checkpoints.formats import read_file
+from checker.analysis.checkpoints.inert import fields
 from checker.analysis.checkpoints.megatron import read_megatron, with_vocabulary
-from checker.analysis.checkpoints.pickles import TorchFile, fields
+from checker.analysis.checkpoints.pickles import TorchFile
 from checker.analysis.checkpoints.stored import Stored, opener_of
 from checker.errors import InputError, LimitError
 
@@ -22,7 +24,7 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except Exception as error:
         plain = isinstance(error, ValueError | OSError | EOFError | InputError) and str(error)
-        cause = plain or f"it is damaged ({type(error).__name__}: {error})"
+        cause = plain or f"it is damaged or cut short ({traceback.format_exception_only(error)[-1].strip()})"
         kind = LimitError if isinstance(error, LimitError) else InputError
         raise kind(f"Cannot read the checkpoint {path}: {cause}") from error
 

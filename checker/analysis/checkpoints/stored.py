@@ -12,7 +12,7 @@ from checker.errors import LimitError
 
 Opener = Callable[[], BinaryIO]
 
-MAX_EXPANDED_ELEMENTS = 2**28
+MAX_EXPANDED_BYTES = 2**27  # of a tensor whose strides repeat its elements
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +20,10 @@ class Stored:
     shape: tuple[int, ...]
     load: Callable[[], torch.Tensor]
     vocabulary: tuple[int, int] | None = None  # of a padded embedding: the fewest and the most rows that can be real
+    cost: int = 0  # the bytes that loading it reads or makes, where a file can claim more than it holds
+
+
+NO_TENSOR = Stored((), lambda: torch.empty(0))  # stands for another kind of value, which is not compared
 
 
 def opener_of(path: Path) -> Opener:
@@ -49,7 +53,8 @@ def stored_at(
     size = elements * dtype.itemsize
     if size > sum(length for _, length in spans):
         raise ValueError(f"too few bytes for a tensor of shape {shape}")
-    if math.prod(shape) > max(elements, MAX_EXPANDED_ELEMENTS):
+    expanded = math.prod(shape) * dtype.itemsize
+    if expanded > max(size, MAX_EXPANDED_BYTES):
         raise LimitError(f"a tensor of {elements} stored elements is expanded to the shape {shape}")
     steps = layout.stride()
 
@@ -64,4 +69,4 @@ def stored_at(
             raise EOFError("the file is cut short")
         return data.as_strided(shape, steps)
 
-    return Stored(shape, load)
+    return Stored(shape, load, cost=max(size, expanded))
