@@ -12,6 +12,8 @@ from checker.scoring.blocks import bits
 
 POOL = 1 << 16  # a larger tensor picks its elements from this many values, which is far quicker than drawing each
 
+Steps = list[float]  # as shares of the range
+
 
 def synthesise(spec: TensorSpec, seed: tuple[int, ...]) -> torch.Tensor:
     dtype, count = torch_dtype(spec.dtype), math.prod(spec.shape)
@@ -35,7 +37,7 @@ def _integers(spec: TensorSpec, dtype: torch.dtype, count: int, random: np.rando
     else:
         pool = random.integers(low, high, min(count, POOL), endpoint=True)
     values = _fill(torch.from_numpy(pool).to(dtype), count, random)
-    return _plant(values, torch.tensor([high, low]), random).reshape(spec.shape)
+    return _plant(values, bits(torch.tensor([high, low]).to(dtype)), random).reshape(spec.shape)
 
 
 def _floats(spec: TensorSpec, dtype: torch.dtype, count: int, random: np.random.Generator) -> torch.Tensor:
@@ -50,23 +52,26 @@ def _floats(spec: TensorSpec, dtype: torch.dtype, count: int, random: np.random.
         low, high = _finite_range(spec, -math.inf if masked else low, high)
         mean = deviation = math.nan
     low, high = sorted(max(-largest, min(largest, bound)) for bound in (low, high))
-    # The extremes and a few steps between them, so that no part of the range goes untried.
-    steps = np.linspace(0, 1, 2 + min(count // 256, 32))
-    steps = np.concatenate([steps[[-1, 0]], steps[1:-1]])
+    steps = _steps(min(count // 256, 32))
     size = max(abs(low), abs(high)) or 1.0  # work at unit size, where nothing overflows
-    span = high / size - low / size
-    unit = np.zeros(min(count, POOL))
+    span, drawn = high / size - low / size, min(count, POOL)
+    unit = np.zeros(drawn)
     if span:
         unit, steps = _unit_values((mean / size - low / size) / span, deviation / size / span, steps, count, random)
-
-    def scaled(shares: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy((low * (1 - shares) + high * shares).clip(low, high))
-
-    values = _fill(scaled(unit).to(dtype), count, random)
+    shares = np.concatenate([unit, [0.0] * len(specials) + steps])
+    values = shares * high
+    values += np.subtract(1, shares, out=shares) * low
+    np.minimum(np.maximum(values, low, out=values), high, out=values)
+    values[drawn : drawn + len(specials)] = specials
+    pool = torch.from_numpy(values).to(dtype)
     if masked:
-        return _mask(values.reshape(spec.shape), fill, high)
-    planted = torch.cat([torch.tensor(specials, dtype=torch.float64).unique(), scaled(steps)])
-    return _plant(values, planted, random).reshape(spec.shape)
+        return _mask(_fill(pool, count, random).reshape(spec.shape), fill, high)
+    return _plant(_fill(pool, count, random), bits(pool)[drawn:], random).reshape(spec.shape)
+
+
+def _steps(between: int) -> Steps:
+    """The extremes and a few steps between them, so that no part of the range goes untried."""
+    return [1.0, 0.0, *(step / (between + 1) for step in range(1, between + 1))]
 
 
 def _moments(spec: TensorSpec, count: int) -> tuple[float, float]:
@@ -79,9 +84,9 @@ def _moments(spec: TensorSpec, count: int) -> tuple[float, float]:
 
 
 def _unit_values(
-    mean: float, deviation: float, steps: np.ndarray, count: int, random: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """Values in [0, 1] that have these moments once the steps are planted among them, and those steps."""
+    mean: float, deviation: float, steps: Steps, count: int, random: np.random.Generator
+) -> tuple[np.ndarray, Steps]:
+    """Values near [0, 1] that have these moments once the steps are planted among them, and those steps."""
     size = min(count, POOL)
     if not 0 < mean < 1 or count <= len(steps):
         return random.random(size), steps
@@ -89,11 +94,11 @@ def _unit_values(
         deviation = min(mean, 1 - mean) / 2
     if deviation**2 >= 0.995 * mean * (1 - mean):  # only the two extremes occur
         return (random.random(size) < mean).astype(np.float64), steps[:2]
-    if ((steps - mean) ** 2).sum() > deviation**2 * count / 2:
+    if sum((step - mean) ** 2 for step in steps) > deviation**2 * count / 2:
         steps = steps[:2]
     rest = count - len(steps)
-    rest_mean = min(max((mean * count - steps.sum()) / rest, 1e-12), 1 - 1e-12)
-    variance = ((deviation**2 + mean**2) * count - (steps**2).sum()) / rest - rest_mean**2
+    rest_mean = min(max((mean * count - sum(steps)) / rest, 1e-12), 1 - 1e-12)
+    variance = ((deviation**2 + mean**2) * count - sum(step**2 for step in steps)) / rest - rest_mean**2
     widest = rest_mean * (1 - rest_mean)
     variance = min(max(variance, deviation**2 / 100, 1e-30), 0.99 * widest)
     if 3 * math.sqrt(variance) < min(rest_mean, 1 - rest_mean):
@@ -101,9 +106,11 @@ def _unit_values(
     else:
         concentration = widest / variance - 1
         values = random.beta(rest_mean * concentration, (1 - rest_mean) * concentration, size)
-    if spread := values.std():
-        values = (values - values.mean()) * (math.sqrt(variance) / spread)
-        return (values + rest_mean).clip(0, 1), steps
+    values -= values.sum() / size
+    if squares := np.einsum("i,i", values, values):
+        values *= math.sqrt(variance * size / squares)
+        values += rest_mean
+        return values, steps
     return np.full(size, rest_mean), steps
 
 
@@ -144,8 +151,9 @@ def _mask(values: torch.Tensor, fill: float, high: float) -> torch.Tensor:
 
 
 def _fill(pool: torch.Tensor, count: int, random: np.random.Generator) -> torch.Tensor:
+    """From the start of the pool."""
     if count <= POOL:
-        return pool
+        return pool[:count].clone()
     values = torch.empty(count, dtype=pool.dtype)
     source, target = bits(pool), bits(values)
     for start in range(0, count, POOL):
@@ -155,7 +163,8 @@ def _fill(pool: torch.Tensor, count: int, random: np.random.Generator) -> torch.
     return values
 
 
-def _plant(values: torch.Tensor, planted: torch.Tensor, random: np.random.Generator) -> torch.Tensor:
-    planted = planted[: len(values)].to(values.dtype)
-    bits(values)[random.choice(len(values), len(planted), replace=False)] = bits(planted)
+def _plant(values: torch.Tensor, planted: np.ndarray, random: np.random.Generator) -> torch.Tensor:
+    target = bits(values)
+    planted = planted[: len(target)]
+    target[random.choice(len(target), len(planted), replace=False)] = planted
     return values
