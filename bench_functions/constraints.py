@@ -113,6 +113,18 @@ def indices_in_range(index: Arg = INDEX, size: Size | None = None, negative: boo
     return rewrite(index, lambda tensor, arguments, _: wrapped(tensor, limit(arguments), negative))
 
 
+def with_padding(index: Arg) -> Constraint:
+    """For an embedding: every eighth index is that of the padding row, if their range has it."""
+
+    def change(tensor: Tensor, arguments: Arguments, _: Generator) -> Tensor:
+        padding = arguments.get(2, "padding_idx")
+        if padding is None or not tensor.min() <= padding <= tensor.max():
+            return tensor
+        return tensor.masked_fill(torch.arange(tensor.numel()).reshape(tensor.shape) % 8 == 1, padding)
+
+    return rewrite(index, change)
+
+
 def unique_indices(index: Arg = INDEX, size: Size | None = None, along: Arg | int | None = None) -> Constraint:
     """For writes that overwrite, where a repeated index leaves the winner open. `along` is for `scatter`."""
     limit = size or size_along()

@@ -97,7 +97,12 @@ _FIRST = canonical.only(0)  # the saved statistics differ by device in dtype, sh
 _COUNTS = all_of(non_negative(Arg(2, "invstd")), constraints.within(Arg(7, "counts"), 1))
 
 TABLE: Table = {
-    **rows.exact("embedding", gradient=Kind.SUMMING, composite=True, constrain=_TABLE_ROWS),
+    **rows.exact(
+        "embedding",
+        gradient=Kind.SUMMING,
+        composite=True,
+        constrain=all_of(_TABLE_ROWS, constraints.with_padding(Arg(1, "indices"))),
+    ),
     **rows.rowwise("embedding_renorm_", mutates=True, constrain=_TABLE_ROWS),
     **rows.accumulating(
         "embedding_bag",

@@ -119,7 +119,12 @@ TABLE: Table = {
     **rows.exact("pad unfold", gradient=Kind.SUMMING),
     **rows.exact("one_hot", constrain=non_negative(Arg(0, "input", "tensor"))),
     **switched(
-        rows.exact("embedding", gradient=Kind.SUMMING, composite=True, constrain=_TABLE_ROWS),
+        rows.exact(
+            "embedding",
+            gradient=Kind.SUMMING,
+            composite=True,
+            constrain=all_of(_TABLE_ROWS, constraints.with_padding(INPUT)),
+        ),
         Arg(3, "max_norm"),
         kind=Kind.ROWWISE,
         mutates=True,
