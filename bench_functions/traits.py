@@ -12,6 +12,8 @@ class Trait(Flag):
     STEPS = auto()  # a rounding can move an element across a step of its result
     STEPS_BACKWARD = auto()  # or of its gradient
     COMPOSITE = auto()  # msprobe records the gradient of its last step, which may merely have an argument's shape
+    NORMALISES = auto()  # it scales each row by the row's own statistics, and is smooth at a row of zeros
+    MASK_KEEPS = auto()  # in its boolean mask, True marks what takes part
     CANCELS = auto()  # its result can be far smaller than its terms
     RANDOM = auto()
     NEGATES = auto()  # it turns a mask's -inf into +inf
@@ -21,6 +23,7 @@ class Trait(Flag):
     UNINITIALISED = auto()  # its result holds whatever was in memory
     WORKSPACE = auto()  # all its outputs but one may be uninitialised, or hold the -inf of a masked row
     RESULT_LAST = auto()  # as a Primitive, it puts that one output last and not first
+    VIEW = auto()  # it may return its input's memory, and run no kernel
     COLLECTIVE = auto()  # as a Primitive, it exchanges tensors between ranks
     RECEIVES = auto()  # as a collective, it only writes to its first argument
 
@@ -30,10 +33,12 @@ TRAITS = {
     "abs": Trait.NEGATES | Trait.STEPS_BACKWARD,
     "absolute foreachabs": Trait.STEPS_BACKWARD,
     "*adam*": Trait.DIVIDES,
+    "broadcastto contiguous detach diagonal getitem narrow reshape split to transpose unbind unflatten": Trait.VIEW,
     "allgather* alltoall* reducescatter*": Trait.COLLECTIVE | Trait.RECEIVES,
     "allreduce broadcast": Trait.COLLECTIVE,
     "assign copy zero *like": Trait.OVERWRITES,
     "*attention*": Trait.EXPONENTIAL | Trait.COMPOSITE | Trait.WORKSPACE,
+    "*attention* crossentropy* groupnorm* *layernorm* *rmsnorm* *softmax*": Trait.NORMALISES,
     "batchnorm*": Trait.WORKSPACE,
     "bernoulli": Trait.RANDOM | Trait.STEPS | Trait.OVERWRITES,
     "ceil floor round trunc sign": Trait.STEPS,
@@ -56,6 +61,7 @@ TRAITS = {
     "neg norm rsub square sub": Trait.NEGATES,
     "pow": Trait.EXPONENTIAL | Trait.NEGATES,
     "*relu* hard* *l1loss*": Trait.STEPS_BACKWARD,
+    "scaleddotproductattention": Trait.MASK_KEEPS,
     "scatter": Trait.RECEIVES,
 }
 # Dumps hold these too, but they have no reference and so are not in the catalogue.

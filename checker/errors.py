@@ -21,6 +21,10 @@ class DeviceError(ApicheckError):
     """A device, framework or cluster is missing or unusable."""
 
 
+class NotInstalled(DeviceError):
+    """The package that a replay needs is missing."""
+
+
 class OutputError(ApicheckError):
     """The results cannot be written."""
 

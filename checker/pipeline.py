@@ -1,33 +1,42 @@
 """The main job: from a dump to verdicts and their files. The command line and the service both call `check`."""
 
+import gc
 import hashlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import asdict
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, replace
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from bench_functions.traits import is_communication
 from checker import __version__
+from checker.dump.describing import describe_arguments
 from checker.dump.model import Dump
+from checker.dump.reader import collector_paused
 from checker.dump.sites import read_sites
 from checker.dump.sources import open_dumps, peek
-from checker.errors import Cancelled, InputError, OptionError
+from checker.errors import Cancelled, InputError, NotInstalled, OptionError
 from checker.judge.confirm import JudgeTask
+from checker.judge.observations import BACKWARD, FORWARD, Observation, skipped
 from checker.judge.task import Task
+from checker.judge.verdict import decide
 from checker.options import Options
 from checker.plan.merging import TENSOR_TASKS, Plan, plan_cases, unmatched_globs
-from checker.records import CaseResult, Environment, Row, Run
+from checker.records import CaseResult, Environment, Row, Run, SkipReason
 from checker.reports import folder as results
 from checker.reports.summary import Summary
-from checker.repro import write_repros
+from checker.reports.text import count
+from checker.repro import shows_only_in_statistics, write_repros
 from checker.workers.pool import WorkerPool
 
 # Options that change how a run is carried out or gated, but no verdict.
 _FREE_ON_RESUME = ("device", "workers", "ray", "max_memory", "strict", "min_coverage", "baseline", "save_error_data")
+
+Failing = tuple[Task, CaseResult]
 
 
 def check(
@@ -52,19 +61,30 @@ def check(
             expected, task = peek(dump)
             replays = options.replay or task not in TENSOR_TASKS
             pool.start_imports(options.target or (expected if replays else None), options.device)
-        # These load while the workers import their frameworks.
-        from checker.reports.baseline import read_baseline
+        with collector_paused():
+            # These load while the workers import their frameworks.
+            from checker.judge.statistics import hold_statistics
+            from checker.reports.baseline import read_baseline
 
-        import_module("checker.reports.files")
-        from checker.reports.journal import Journal
+            import_module("checker.reports.files")
+            from checker.reports.journal import Journal
 
-        if options.baseline:
-            read_baseline(results.baseline_files(options.baseline, out)[0])
-        dumps = stack.enter_context(open_dumps(dump))
-        framework = _framework_of(dumps)
-        plan = plan_cases(dumps, options)
+            if options.baseline:
+                read_baseline(results.baseline_files(options.baseline, out)[0])
+            dumps = stack.enter_context(open_dumps(dump))
+            framework = _framework_of(dumps)
+            plan = plan_cases(dumps, options)
+            # These ask about another device than the one that made the dump.
+            elsewhere = options.replay or options.target not in (None, framework)
+            communicates = any(map(is_communication, {call.api for dump in dumps for call in dump.calls}))
+            held = hold_statistics(() if elsewhere else plan.alike.values(), options.standard, communicates)
+            stack.enter_context(_spared_by_collector())
         replayed = (options.target or framework) if any(case.replay for case in plan.cases) else None
-        environment = pool.warm(replayed, options.device) if replayed else None
+        environment, unreplayed = None, {}
+        try:
+            environment = pool.warm(replayed, options.device) if replayed else None
+        except NotInstalled as error:
+            replayed, unreplayed = None, _without_replay(plan, held.calls, bool(held.wrong), error)
         if not replayed and options.device_type in ("npu", "cuda"):  # a device that was asked for must be there
             pool.warm(options.target or framework, options.device)
         identity = _identity(dumps, options, environment)
@@ -74,6 +94,7 @@ def check(
         timestamp = earlier["timestamp"] if earlier and earlier["command"] == "run" else results.claim(folder)
         journal = stack.enter_context(closing(Journal(folder, identity, lambda number: plan.cases[number].stamp())))
 
+        journal.results |= unreplayed
         open_cases = [number for number in range(len(plan.cases)) if number not in journal.results]
         total = len(plan.assignments)
         done = total - sum(plan.cases[number].calls for number in open_cases)
@@ -85,13 +106,48 @@ def check(
             done += plan.cases[open_cases[index]].calls
             report(done, total)
 
-        rows = list(rows_of(dumps, plan, journal.results))
+        rows = list(rows_of(dumps, plan, journal.results, held.wrong))
         name, cases = Path(dump).resolve().name, len(plan.cases)
         run = Run(name, framework, options, environment, bench_versions(), rows, cases, 0.0, folder, timestamp)
         run.unmatched = unmatched_globs(dumps, options)
-        findings = [(tasks[n], result) for n, result in sorted(journal.results.items()) if result.status.is_finding]
-        write_results(run, findings, pool, started, cancel)
+        run.bounded = held.calls
+        write_results(run, list(_failing(rows, dumps, plan, tasks)), pool, started, cancel)
         return run
+
+
+@contextmanager
+def _spared_by_collector() -> Iterator[None]:
+    """A large dump is millions of objects without cycles, which the cyclic collector would scan again and again."""
+    ours = not gc.get_freeze_count()
+    if ours:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if ours:
+            gc.unfreeze()
+
+
+def _without_replay(plan: Plan, bounded: int, found: bool, error: NotInstalled) -> dict[int, CaseResult]:
+    """A finding in the statistics needs no framework. Without one, there is nothing to report."""
+    if not found:
+        within = f". The recorded statistics of {count(bounded, 'call')} show no fault, but cannot show a call right"
+        raise NotInstalled(f"{error}{within if bounded else ''}") from error
+    unseen = [skipped(direction, SkipReason.NO_KERNEL, str(error)) for direction in (FORWARD, BACKWARD)]
+    return {number: decide(unseen, case.has_backward) for number, case in enumerate(plan.cases) if case.replay}
+
+
+def _failing(rows: list[Row], dumps: Sequence[Dump], plan: Plan, tasks: list[JudgeTask]) -> Iterator[Failing]:
+    """Each result with a finding, and the task for its script."""
+    calls, seen = (call for dump in dumps for call in dump.calls), set()
+    for row, call, number in zip(rows, calls, plan.assignments, strict=True):
+        if id(row.result) not in seen:
+            seen.add(id(row.result))
+            if isinstance(number, int) and row.result.status.is_finding:
+                task = tasks[number]
+                if shows_only_in_statistics(row.result):  # its own statistics, and not the widest of its case
+                    task = replace(task, case=replace(task.case, name=row.name, call=call))
+                yield task, row.result
 
 
 def bench_versions() -> dict[str, str]:
@@ -100,7 +156,7 @@ def bench_versions() -> dict[str, str]:
 
 def write_results(
     run: Run,
-    findings: Sequence[tuple[Task, CaseResult]],
+    findings: Sequence[Failing],
     pool: WorkerPool,
     started: float,
     cancel: threading.Event | None = None,
@@ -153,7 +209,10 @@ def _identity(dumps: Sequence[Dump], options: Options, environment: Environment 
     }
 
 
-def rows_of(dumps: Sequence[Dump], plan: Plan, judged: dict[int, CaseResult]) -> Iterator[Row]:
+def rows_of(
+    dumps: Sequence[Dump], plan: Plan, judged: dict[int, CaseResult], statistics: dict[int, list[Observation]]
+) -> Iterator[Row]:
+    """`statistics` has what is wrong with those of each call, by its `id`."""
     assignments = iter(plan.assignments)
     findings = {number for number, result in judged.items() if result.status.is_finding}
     for dump in dumps:
@@ -165,7 +224,10 @@ def rows_of(dumps: Sequence[Dump], plan: Plan, judged: dict[int, CaseResult]) ->
                 continue
             stand_in = plan.cases[case].name
             row = Row(name, call.api, judged[case], None if stand_in == name else stand_in)
-            if case in findings:
+            if seen := statistics.get(id(call)):
+                row.result = decide(seen, plan.cases[case].has_backward, row.result)
+                row.result.signature = describe_arguments(call)
+            if case in findings or seen:
                 flagged[call.name] = row
             yield row
         for name, site in read_sites(dump, flagged).items() if flagged else ():

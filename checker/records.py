@@ -81,6 +81,7 @@ class Symptom:
     variation: str = ""  # of the probe
     after: str = ""  # the calls that must come first
     intermittent: bool = False  # other launches of the same call were right
+    recorded: bool = False  # the statistics that the dump recorded for this very call show it
 
 
 @dataclass(slots=True)
@@ -125,6 +126,9 @@ class Score:
     failure: Failure | None = None
 
 
+_INVENTING_PROBES = {"layout", "shapes", "structure", "values"}
+
+
 @dataclass(slots=True)
 class Verdict:
     """One direction of one call."""
@@ -138,6 +142,16 @@ class Verdict:
     @classmethod
     def skip(cls, reason: SkipReason, message: str) -> "Verdict":
         return cls(Status.SKIP, message, skip_reason=reason)
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.symptom is not None and self.symptom.recorded
+
+    @property
+    def is_as_dumped(self) -> bool:
+        """Of a finding: it needs no inputs that only a probe gives the call."""
+        probes = {score.probe for score in self.scores if score.status.is_finding}
+        return self.is_recorded or not probes or not probes <= _INVENTING_PROBES
 
 
 @dataclass(slots=True)
@@ -201,3 +215,4 @@ class Run:
     folder: Path
     timestamp: str  # YYYYmmddHHMMSS, as in the names of the CSV files
     unmatched: list[str] = field(default_factory=list)  # the globs of `include` and `exclude` that match no call
+    bounded: int = 0  # calls whose recorded statistics were held against their inputs'

@@ -1,7 +1,7 @@
 """Opens a device. MindSpore is imported only when one needs it."""
 
 from checker.devices.base import Device
-from checker.errors import DeviceError
+from checker.errors import DeviceError, NotInstalled
 
 
 def open_device(framework: str, kind: str, index: int) -> Device:
@@ -17,7 +17,7 @@ def open_device(framework: str, kind: str, index: int) -> Device:
             return AdapterDevice(package, kind, index)
         return MindSporeDevice(kind, index)
     except ModuleNotFoundError as error:
-        raise DeviceError(
+        raise NotInstalled(
             f"replaying {framework} calls on the {kind} needs the package {error.name}; install it with pip"
         ) from error
     except DeviceError:

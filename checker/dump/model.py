@@ -32,6 +32,8 @@ class TensorSpec:
     device: str | None = None
     npu_format: int | None = None  # CANN's number for how it lay in memory, if not in rows: 29 is FRACTAL_NZ
     identity: int | None = None  # the same number wherever one tensor appears in the dump
+    # False: the statistics were written by hand, or are of a shard or a wrapped tensor.
+    is_measured: bool = field(default=True, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

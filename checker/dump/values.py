@@ -13,6 +13,7 @@ from checker.dump.names import printable
 
 _OMITTED = Omitted()
 _LAST_NPU_FORMAT = 255  # CANN 9 has numbers up to 54
+_PLAIN_TENSORS = ("mindspore.Tensor", "torch.Tensor")
 _SCALAR = re.compile(r"(?:numpy\.)?(bool|u?int|(?:u?long)+|b?float|str)(?:_|[0-9]*)")
 
 
@@ -66,8 +67,8 @@ class Decoder:
         spec = TensorSpec(dtype, shape, low, high, mean, norm)
         if type(requires_grad := get("requires_grad")) is bool:
             spec.requires_grad = requires_grad
-        if tag == "numpy.ndarray":
-            spec.is_array = True
+        if tag not in _PLAIN_TENSORS or "Norm" not in encoded or "layout" in encoded:
+            spec.is_array, spec.is_measured = tag == "numpy.ndarray", False
         if "md5" in encoded and type(encoded["md5"]) is str:
             spec.checksum = printable(encoded["md5"]) or None
         if type(identity := get("tensor_id")) is int:

@@ -21,6 +21,7 @@ class Launch(NamedTuple):
 
 
 RECORD = Launch(number=-1)  # the launch that the dump recorded
+STATISTICS = Launch("statistics", "in the dump's statistics")  # the same launch, where only those are known of it
 
 
 @dataclass(frozen=True, slots=True)

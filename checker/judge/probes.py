@@ -1,8 +1,9 @@
-"""Probes repeat a call with another layout, narrower or special values, or nearby shapes."""
+"""Probes repeat a call with another layout, narrower, structured or special values, or nearby shapes."""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,11 +17,12 @@ from checker.judge.observations import BACKWARD, FORWARD
 from checker.judge.repeats import is_device_kernel, repeat, repeat_finding, require_new_draws
 from checker.judge.replay import Replay, Variation
 from checker.judge.session import rebuilding
+from checker.judge.structure import is_defined, masked_rows, structures
 from checker.judge.trial import Trial
 from checker.plan.case import Case
 from checker.records import Status
 
-PROBES_THAT_VARY = ("layout", "merged", "shapes", "values")
+PROBES_THAT_VARY = ("layout", "merged", "structure", "shapes", "values")
 _IN_GRADIENTS = "with non-contiguous incoming gradients"
 
 
@@ -35,13 +37,16 @@ def run_probes(plain: Replay) -> None:
     if trial.is_random:
         return None if failed else require_new_draws(plain)
     before = len(session.kept)
-    (repeat_finding if failed else repeat)(plain)
+    if failed:
+        repeat_finding(plain)
+    else:
+        repeat(plain, probed=_has_layouts(trial, outputs) and not trial.api.contiguous_only)
     plain.release()
     # A call that fails in the dumped layout may be right in the usual one.
     for probe in PROBES_THAT_VARY if right or plain.last_launch.strided else ():
         if probe != "layout" and FORWARD not in right:
             return
-        if probe in probes or probe == "merged":
+        if probe in probes or probe in ("merged", "structure"):
             for replay in _replays(plain, probe, outputs):
                 if any(o.is_fault for o in session.kept[before:]):
                     return
@@ -59,14 +64,16 @@ def run_probes(plain: Replay) -> None:
 
 def _replays(plain: Replay, probe: str, outputs: list[Any]) -> Iterator[Replay]:
     session, backward_ran = plain.session, False
-    for variation in variations(session.task.case, plain.trial, probe, outputs, is_device_kernel(plain)):
+    thorough = is_device_kernel(plain) or (probe == "structure" and "values" in session.task.options.probes)
+    for variation in variations(session.task.case, plain.comparison.trial, probe, outputs, thorough):
         if probe != "layout":
             try:
                 with rebuilding():
                     bench = Bench(variation.trial)
             except Skip:  # the bench does not take this call either
                 continue
-            yield Replay(session, plain.comparison.on(bench), variation)
+            if probe != "structure" or is_defined(variation, bench, plain.comparison.bench):
+                yield Replay(session, plain.comparison.on(bench), variation)
         elif variation.description != _IN_GRADIENTS or not backward_ran:
             replay = Replay(session, plain.comparison, variation, like=plain)
             yield replay
@@ -79,13 +86,20 @@ def variations(case: Case, trial: Trial, probe: str, outputs: list[Any], thoroug
         return _layouts(trial, outputs, thorough)
     if probe == "merged":
         return _narrowest(case, trial)
-    return _special_values(trial, outputs) if probe == "values" else _nearby_shapes(trial)
+    if probe == "structure":
+        return structures(case, trial, thorough)
+    return chain(_special_values(trial, outputs), masked_rows(trial)) if probe == "values" else _nearby_shapes(trial)
+
+
+def _has_layouts(trial: Trial, outputs: list[Any]) -> bool:
+    tensors = (*trial.arguments.tensors, *trial.incoming(outputs))
+    return not trial.api.reads_layout and any(tensor is not None and tensor.numel() > 1 for tensor in tensors)
 
 
 def _layouts(trial: Trial, outputs: list[Any], thorough: bool) -> Iterator[Variation]:
     tensors, incoming = trial.arguments.tensors, trial.incoming(outputs)
     everything = [tensor for tensor in (*tensors, *incoming) if tensor is not None]
-    if trial.api.reads_layout or not any(tensor.numel() > 1 for tensor in everything):
+    if not _has_layouts(trial, outputs):
         return
 
     def laid_out(description: str, arrange: Callable[[Any], Any], inputs: bool = True, **changes: Any) -> Variation:

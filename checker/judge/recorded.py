@@ -11,12 +11,13 @@ from bench_functions.api import Kind
 from bench_functions.arguments import widened
 from bench_functions.trees import leaves
 from checker.devices.base import Gradients, Skip
+from checker.dump.gradients import argument_slots
 from checker.dump.model import TensorSpec, tensor_specs
 from checker.judge.bench import Bench, Outcome
 from checker.judge.comparison import Comparison, misshapen
 from checker.judge.observations import BACKWARD, Observation
 from checker.judge.session import as_skip
-from checker.judge.trial import Trial, argument_slots, read_real
+from checker.judge.trial import Trial, read_real
 from checker.plan.case import Case
 from checker.records import Failure, SkipReason, Status
 from checker.scoring.blocks import peak

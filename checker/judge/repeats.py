@@ -33,15 +33,15 @@ def is_device_kernel(replay: Replay) -> bool:
     return replay.session.on_accelerator or replay.trial.name in registered(replay.trial.framework)
 
 
-def repeat(replay: Replay) -> None:
-    """As often as the case's calls ask for, and its time allows."""
+def repeat(replay: Replay, probed: bool) -> None:
+    """As often as the case's calls ask for, and its time allows. `probed`: a probe launches the same values again."""
     case = replay.session.task.case
     most = min(_MOST_LAUNCHES, _LAUNCHES_PER_CALL * case.calls) - 1
     if is_device_kernel(replay):
         _launch_decoy(replay)
         _repeat(replay, _LEAST_REPEATS, most, case.calls * _SECONDS_PER_CALL + replay.comparison.bench.seconds)
     elif case.is_small:
-        _repeat(replay, 1, most, case.calls * _SECONDS_PER_CALL_OF_A_CPU_KERNEL)
+        _repeat(replay, 0 if probed else 1, most, case.calls * _SECONDS_PER_CALL_OF_A_CPU_KERNEL)
 
 
 def repeat_finding(replay: Replay) -> None:

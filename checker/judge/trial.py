@@ -15,6 +15,7 @@ from bench_functions.guesses import Guess
 from bench_functions.trees import leaves
 from checker.devices.base import Gradients, Placement, Skip
 from checker.dump.dtypes import is_complex, is_floating
+from checker.dump.gradients import argument_slots
 from checker.dump.model import Call, TensorSpec, tensor_specs
 from checker.errors import InputError
 from checker.inputs.arguments import build_arguments, recorded_forms
@@ -226,26 +227,6 @@ def _placements(trial: Trial, specs: list[TensorSpec]) -> dict[int, Placement]:
         elif spec and spec.npu_format is not None and tensor.dim() == len(spec.shape):
             placements[at] = Placement(npu_format=spec.npu_format, strides=spec.strides)
     return placements
-
-
-def argument_slots(call: Call) -> dict[int, TensorSpec | None] | None:
-    """The recorded gradient of each tensor that has a slot of its own; None where slots do not follow arguments."""
-    if call.leaf_gradients is not None:
-        return dict(enumerate(call.leaf_gradients))
-    slots = call.grad_inputs or ()
-    if call.api.startswith("Primitive.") or not slots:
-        return None
-    # MindSpore writes a slot for each positional argument, or for each that is a tensor.
-    owners = call.args if len(slots) == len(call.args) else [a for a in call.args if isinstance(a, TensorSpec)]
-    places = {id(spec): at for at, spec in enumerate(tensor_specs(call.args))}
-    found: dict[int, TensorSpec | None] = {}
-    for owner, slot in zip(owners, slots, strict=False):
-        if slot is None and not isinstance(owner, TensorSpec):
-            continue
-        gradients = tensor_specs(slot)
-        for at, spec in enumerate(tensor_specs(owner)):
-            found[places[id(spec)]] = gradients[at] if at < len(gradients) else None
-    return found
 
 
 def _differentiated(call: Call, specs: list[TensorSpec]) -> list[int]:

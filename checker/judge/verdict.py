@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from checker.judge.observations import BACKWARD, FORWARD, RECORD, Launch, Observation
-from checker.records import CaseResult, Score, SkipReason, Status, Symptom, Verdict
+from checker.judge.observations import BACKWARD, FORWARD, RECORD, STATISTICS, Launch, Observation
+from checker.records import CaseResult, Failure, Score, SkipReason, Status, Symptom, Verdict
 
 LAYOUT_CAUSE = "only when non-contiguous"
 UNSTEADY_CAUSE = "differs between launches, as from a race or stale memory"
@@ -19,7 +19,10 @@ _CHANCE_AGREEMENT = 0.2  # so many elements may be close under any guess
 _FIT_ORDER = {Status.PASS: 0, Status.WARNING: 1, Status.ERROR: 2, Status.SKIP: 3}
 
 
-def decide(observations: Sequence[Observation], has_backward: bool) -> CaseResult:
+def decide(observations: Sequence[Observation], has_backward: bool, case: CaseResult | None = None) -> CaseResult:
+    """With `case`, the observations are of one call's statistics, and add to what was decided for its case."""
+    if case:
+        return _with_statistics(case, observations)
     by_launch: dict[Launch, list[Observation]] = defaultdict(list)
     for observation in observations:
         by_launch[observation.launch].append(observation)
@@ -40,6 +43,27 @@ def decide(observations: Sequence[Observation], has_backward: bool) -> CaseResul
         replayed=any(o.launch != RECORD for o in judged),
         reading=shown.basis.reading if shown else 0,
     )
+
+
+def _with_statistics(case: CaseResult, observations: Sequence[Observation]) -> CaseResult:
+    verdicts, notes = case.verdicts, list(case.notes)
+    for observation in observations:
+        before = verdicts[observation.direction]
+        if not (before.skip_reason or case.replayed):  # the recorded tensors were judged, and they say more
+            continue
+        found = _finding(observation, [observation], before.scores)
+        if before.status.is_finding:
+            # Unless it is worse now, it keeps the scores by which a baseline knows it.
+            worse = max(before, found, key=lambda verdict: verdict.status.severity)
+            first, second = (before, found) if before.is_as_dumped else (found, before)
+            symptom = replace(before.symptom or Symptom(Failure.VALUES), recorded=True)
+            found = replace(worse, message=f"{first.message}; also {second.message}", symptom=symptom)
+        elif before.status is Status.PASS:
+            found.message += "; the replay did not show it"
+        else:
+            notes.append(f"not replayed: {before.message}")
+        verdicts[observation.direction] = found
+    return replace(case, forward=verdicts[FORWARD], backward=verdicts.get(BACKWARD), notes=list(dict.fromkeys(notes)))
 
 
 def _not_looked_at(observation: Observation) -> str:
@@ -109,8 +133,8 @@ def _doubt(best: list[Observation], readings: list[list[Observation]]) -> str:
 
 
 def _weight(observation: Observation) -> Status:
-    """The dumped call never meets the special values of the `values` probe."""
-    excused = observation.doubt or (observation.launch.probe == "values" and not observation.is_fault)
+    """The dumped call never meets the special values of the `values` probe, and may lack another's structure."""
+    excused = observation.doubt or (observation.launch.probe in ("values", "structure") and not observation.is_fault)
     return Status.WARNING if excused and observation.status.is_finding else observation.status
 
 
@@ -159,7 +183,7 @@ def _finding(worst: Observation, observations: list[Observation], plain_scores: 
     message = prefix + "; ".join(filter(None, [*([worst.message] if worst.fault else quoted), *remarks, worst.doubt]))
     assert worst.failure is not None
     symptom = Symptom(worst.failure, worst.detail, worst.seconds, launch.probe, launch.variation, launch.after)
-    symptom.intermittent = wrong < launches
+    symptom.intermittent, symptom.recorded = wrong < launches, launch == STATISTICS
     return Verdict(status, message, scores, symptom=symptom)
 
 

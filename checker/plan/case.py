@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from checker.dump.dtypes import ITEM_SIZES
@@ -68,6 +68,15 @@ class Case:
         if len(inputs) > 1 and outputs and outputs[0] not in inputs[:1]:
             cost += math.sqrt(float(inputs[0]) * inputs[1] * outputs[0]) / 500
         return cost if self.call.grad_outputs is None else 3 * cost
+
+
+@dataclass(slots=True)
+class LikeCalls:
+    """Calls that differ only in their tensors' values."""
+
+    framework: str
+    calls: list[Call] = field(default_factory=list)
+    specs: list[TensorSpec] = field(default_factory=list)  # every tensor of the first call, then of the next
 
 
 def _sizes(value: Value) -> list[int]:

@@ -4,7 +4,7 @@ import fnmatch
 import hashlib
 import math
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from bench_functions.trees import map_leaves
 from checker.dump.dtypes import is_floating
 from checker.dump.model import Call, Dump, TensorSpec, Value, tensor_specs
 from checker.options import Options
-from checker.plan.case import Case
+from checker.plan.case import Case, LikeCalls
 from checker.plan.collectives import Collectives
 from checker.records import CaseResult, SkipReason, Verdict
 
@@ -27,11 +27,13 @@ class Plan:
     cases: list[Case] = field(default_factory=list)
     # Per call of each dump in turn: the number of its case, or its result where there is nothing to run.
     assignments: list[int | CaseResult] = field(default_factory=list)
+    alike: dict[Hashable, LikeCalls] = field(default_factory=dict)  # whether or not they are merged
 
 
 def plan_cases(dumps: Sequence[Dump], options: Options) -> Plan:
     plan, selected, collectives = Plan(), selector(options), Collectives(dumps)
     merged: dict[Hashable, int] = {}
+    alike: dict[Hashable, LikeCalls] = {}
     widest: dict[int, list[TensorSpec]] = {}
     narrowest: dict[int, list[TensorSpec]] = {}
     skips: dict[tuple[SkipReason, str, bool], CaseResult] = {}
@@ -56,9 +58,15 @@ def plan_cases(dumps: Sequence[Dump], options: Options) -> Plan:
                 plan.assignments.append(skipped(call, SkipReason.CANNOT_REBUILD, exchange))
                 continue
             specs: list[TensorSpec] = []
-            inputs = _signature(_inputs(call), specs)
-            recorded = _signature((call.outputs, call.grad_inputs, call.leaf_gradients), None)
+            results: list[TensorSpec] = []
+            inputs = _signature(_inputs(call), specs, by_values=True)
+            recorded = _signature((call.outputs, call.grad_inputs, call.leaf_gradients), results, by_values=False)
             signature = (dump.framework, call.api, call.backward_problem, inputs, recorded)
+            if not (like := alike.get(signature)):
+                form = (dump.framework, call.api, call.backward_problem, _signature(_inputs(call), [], False), recorded)
+                like = alike[signature] = plan.alike.setdefault(form, LikeCalls(dump.framework))
+            like.calls.append(call)
+            like.specs += specs + results
             real = all_real or bool(exchange) or any(spec.data_name for spec in specs)
             mergeable = options.merge and not real
             number = merged.setdefault(signature, len(plan.cases)) if mergeable else len(plan.cases)
@@ -129,19 +137,28 @@ def _names(label: str, call: Call) -> tuple[str, ...]:
     return label + call.name, call.name, call.api, call.api.rpartition(".")[2]
 
 
-def _signature(value: Value, specs: list[TensorSpec] | None) -> Any:
-    """What calls must share to merge. Input tensors are added to `specs` and count with their class of values."""
-    if type(value) is TensorSpec:
-        if specs is None:
-            return value.dtype, value.shape
-        specs.append(value)
-        layout = value.strides if value.npu_format is None else (value.strides, value.npu_format)
-        return value.dtype, value.shape, value.requires_grad, layout, _value_class(value.min, value.max)
-    if type(value) is tuple:
-        return tuple([_signature(item, specs) for item in value])
-    if type(value) is dict:
-        return tuple([(name, _signature(item, specs)) for name, item in value.items()])
-    return value if value is None or type(value) is int else repr(value)  # 1, 1.0 and True must differ
+def _signature(values: Iterable[Value], specs: list[TensorSpec], by_values: bool) -> tuple[Any, ...]:
+    """What calls must share to merge. The tensors are added to `specs`. A large dump calls this millions of times."""
+    parts: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind is TensorSpec:
+            specs.append(value)
+            if by_values:
+                layout = value.strides if value.npu_format is None else (value.strides, value.npu_format)
+                value_class = _value_class(value.min, value.max)
+                parts.append((value.dtype, value.shape, value.requires_grad, layout, value_class))
+            else:
+                parts.append((value.dtype, value.shape))
+        elif value is None or kind is int:
+            parts.append(value)
+        elif kind is tuple:
+            parts.append(_signature(value, specs, by_values))
+        elif kind is dict:
+            parts.append(tuple(zip(value, _signature(value.values(), specs, by_values), strict=True)) if value else ())
+        else:
+            parts.append(repr(value))  # 1, 1.0 and True must differ
+    return tuple(parts)
 
 
 def _value_class(low: float | None, high: float | None) -> Hashable:
@@ -172,7 +189,10 @@ def _widen(widest: list[TensorSpec], narrowest: list[TensorSpec], specs: list[Te
             narrowest[at] = theirs
         if theirs.max - theirs.min > ours.max - ours.min:
             ours.mean, ours.norm = theirs.mean, theirs.norm
-        ours.min, ours.max = min(ours.min, theirs.min), max(ours.max, theirs.max)
+        if theirs.min < ours.min:
+            ours.min = theirs.min
+        if theirs.max > ours.max:
+            ours.max = theirs.max
         if ours.finite_range and theirs.finite_range:
             bounds = ours.finite_range + theirs.finite_range
             ours.finite_range = min(bounds), max(bounds)

@@ -10,8 +10,8 @@ from checker.reports.summary import Summary, is_internal
 
 def write_junit(summary: Summary) -> None:
     run = summary.run
-    failing = {id(finding.result) for finding in summary.all_findings if finding.fails(run.options.strict)}
-    known = {id(finding.result) for finding in summary.all_findings if finding.known}
+    failing = {id(row.result) for f in summary.all_findings if f.fails(run.options.strict) for row in f.rows}
+    known = {id(row.result) for f in summary.all_findings if f.known for row in f.rows}
 
     def outcome(row: Row) -> tuple[str, str]:
         """The element inside the test case, and its text."""

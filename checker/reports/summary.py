@@ -20,7 +20,7 @@ def is_internal(result: CaseResult) -> bool:
 @dataclass(slots=True)
 class ApiFindings:
     api: str
-    findings: list[Finding]  # worst first
+    findings: list[Finding]  # the one to show first
     calls: int  # with a finding
     total: int  # all calls of this API
 
@@ -145,6 +145,8 @@ class Summary:
             line += " This was the CPU: no accelerator was tested."
         if recorded := self.judged - self.replayed:
             line += f" {count(recorded, 'call')} judged on the outputs recorded in the dump."
+        if bounded := self.run.bounded:
+            line += f" The recorded statistics of {count(bounded, 'call')} were held against their inputs'."
         return line
 
 
@@ -159,7 +161,7 @@ def summarise(run: Run) -> Summary:
         cases[id(row.result), row.api].append(row)
 
     summary = Summary(run, dict.fromkeys(Status, 0))
-    findings: list[Finding] = []
+    by_verdict: dict[object, Finding] = {}
     skips: dict[tuple[SkipReason, str], Skips] = {}
     for rows in cases.values():
         _tally(summary, rows)
@@ -169,13 +171,17 @@ def summarise(run: Run) -> Summary:
             verdicts = {"both": max(verdicts.values(), key=lambda each: each.skip_reason is SkipReason.INTERNAL)}
         for direction, verdict in verdicts.items():
             if verdict.status.is_finding:
-                findings.append(Finding(api, direction, verdict, result, rows))
+                finding = Finding(api, direction, verdict, result, [])
+                # Each call's statistics have their own numbers, but like calls that break them are one finding.
+                identity = (finding.key, verdict.status) if verdict.is_recorded else (id(verdict), api, direction)
+                by_verdict.setdefault(identity, finding).rows.extend(rows)
             elif verdict.status is Status.SKIP:
                 reason = verdict.skip_reason or SkipReason.CANNOT_REBUILD
                 if (reason, direction) not in skips:
                     skips[reason, direction] = Skips(reason, direction, f"{rows[0].name}: {verdict.message}")
                 skips[reason, direction].apis[api] += len(rows)
 
+    findings = list(by_verdict.values())
     if run.options.baseline:
         path = baseline_files(run.options.baseline, run.folder)[-1]  # the newest may be this run's own
         summary.no_longer_judged = apply_baseline(read_baseline(path), run, findings)
@@ -208,13 +214,18 @@ def _tally(summary: Summary, rows: list[Row]) -> None:
 
 
 def _grouped(findings: list[Finding], apis: dict[str, Counter[Status]]) -> list[ApiFindings]:
-    """New before known, errors before warnings, then those with no measured error, then the furthest over budget."""
+    """New before known, errors before warnings, then those with no measured error, then the furthest over budget.
+
+    Within an API, calls that fail as they were dumped come before those that only a probe fails.
+    """
     findings.sort(
         key=lambda f: (f.known, -f.status.severity, -(f.budget_share if f.budget_share > 1 else float("inf")))
     )
     groups: dict[str, list[Finding]] = {}
     for finding in findings:
         groups.setdefault(finding.api, []).append(finding)
+    for group in groups.values():
+        group.sort(key=lambda f: (f.known, not f.verdict.is_as_dumped))
     return [
         ApiFindings(api, group, apis[api][Status.ERROR] + apis[api][Status.WARNING], apis[api].total())
         for api, group in groups.items()

@@ -34,15 +34,17 @@ def _shortened(line: str) -> str:
 
 
 def _finding_lines(group: ApiFindings) -> Iterator[str]:
-    worst = group.findings[0]
-    known = ", known from the baseline" if worst.known else ""
+    first = group.findings[0]
+    known = ", known from the baseline" if first.known else ""
     yield f"{group.status.value:<8} {group.api}: {group.calls:,} of {count(group.total, 'call')}{known}"
-    yield f"  {worst.rows[0].name} {worst.direction}: {worst.verdict.message}"
-    for label, text in (("likely cause", worst.cause), ("called at", describe_site(worst.site))):
-        if text:
-            yield f"  {label}: {text}"
-    if worst.result.repro:
-        yield f"  script: {worst.result.repro}"
+    worse = [f for f in group.findings if f.known == first.known and f.status.severity > first.status.severity]
+    for finding in (first, *worse[:1]):
+        yield f"  {finding.rows[0].name} {finding.direction}: {finding.verdict.message}"
+        for label, text in (("likely cause", finding.cause), ("called at", describe_site(finding.site))):
+            if text:
+                yield f"  {label}: {text}"
+        if finding.result.repro:
+            yield f"  script: {finding.result.repro}"
 
 
 def _total_lines(summary: Summary) -> Iterator[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from checker.judge.observations import STATISTICS
 from checker.judge.task import Lost, Task, Worker
 from checker.records import CaseResult, Failure, Score, Symptom, Verdict
 from checker.reports.folder import error_data, write_bytes
@@ -22,7 +23,7 @@ class Answer:
 class ReproTask(Task):
     result: CaseResult
     script: bool  # False: the finding is like one that has a script, so only its tensors are wanted
-    use_device: bool  # False: the device would crash or hang
+    use_device: bool  # False: the device would crash or hang, or is not the one that went wrong
 
     def run(self, session: Any) -> Answer:
         from checker.repro.gather import gather
@@ -41,7 +42,7 @@ class ReproTask(Task):
     def direction(self) -> str:
         """The one that the script is about."""
         verdicts = self.result.verdicts
-        return max(verdicts, key=lambda name: (_is_fatal(verdicts[name]), verdicts[name].status.severity))
+        return max(verdicts, key=lambda name: _worth_showing(verdicts[name]))
 
     @property
     def verdict(self) -> Verdict:
@@ -58,6 +59,19 @@ def symptom_of(verdict: Verdict) -> Symptom:
 
 def _is_fatal(verdict: Verdict) -> bool:
     return symptom_of(verdict).failure.is_fatal
+
+
+def _is_replayed(verdict: Verdict) -> bool:
+    return verdict.status.is_finding and symptom_of(verdict).probe != STATISTICS.probe
+
+
+def shows_only_in_statistics(result: CaseResult) -> bool:
+    return not any(map(_is_replayed, result.verdicts.values()))
+
+
+def _worth_showing(verdict: Verdict) -> tuple[int, ...]:
+    finding = verdict.status.is_finding
+    return _is_fatal(verdict), _is_replayed(verdict), finding and verdict.is_as_dumped, verdict.status.severity
 
 
 def worst_score(verdict: Verdict) -> Score | None:
@@ -77,7 +91,13 @@ def _likeness(task: Task, result: CaseResult) -> tuple[object, ...]:
     """Findings that differ only in their tensors' sizes and values are one."""
     arguments = re.sub(r"\[[\d, ]*\]", "", result.signature)
     failures = [(name, v.status, manner(v)) for name, v in result.verdicts.items() if v.status.is_finding]
-    return task.case.call.api, task.case.replay, arguments, *failures
+    return task.case.call.api, task.case.replay, shows_only_in_statistics(result), arguments, *failures
+
+
+def _script_order(finding: tuple[Task, CaseResult]) -> tuple[bool, float]:
+    """Of like findings, the script is of one that fails as it was dumped, and of the smallest such."""
+    task, result = finding
+    return not any(v.status.is_finding and v.is_as_dumped for v in result.verdicts.values()), task.case.cost
 
 
 def write_repros(
@@ -89,13 +109,16 @@ def write_repros(
     groups: dict[tuple[object, ...], list[CaseResult]] = {}
     jobs: list[tuple[str, ReproTask, list[CaseResult]]] = []
     stems: set[str] = set()
-    for task, result in sorted(findings, key=lambda finding: finding[0].case.cost):
+    saved: set[int] = set()  # calls with findings of their own may share a task
+    for task, result in sorted(findings, key=_script_order):
         if task.case.exchange:  # a script is one process
             continue
         alike = groups.setdefault(_likeness(task, result), [])
         alike.append(result)
-        if len(alike) == 1 or task.options.save_error_data:
-            use_device = not any(map(_is_fatal, result.verdicts.values()))
+        unseen_here = shows_only_in_statistics(result)
+        if len(alike) == 1 or (task.options.save_error_data and id(task) not in saved and not unseen_here):
+            saved.add(id(task))
+            use_device = not unseen_here and not any(map(_is_fatal, result.verdicts.values()))
             stem = re.sub(r"[^\w.-]", "_", task.case.name, flags=re.ASCII)[-150:].lstrip(".-")
             stem += f"-{len(stems)}" if stem.lower() in stems else ""
             stems.add(stem.lower())

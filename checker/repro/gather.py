@@ -21,7 +21,7 @@ from checker.judge.trial import Trial, refit
 from checker.judge.verdict import decide
 from checker.plan.case import Case
 from checker.records import Failure
-from checker.repro import Answer, ReproTask, symptom_of
+from checker.repro import Answer, ReproTask, shows_only_in_statistics, symptom_of
 from checker.repro.script import shows_failure, write_script
 from checker.repro.search import Example, Search, largest
 from checker.repro.source import Drawings, Unwritable
@@ -37,7 +37,9 @@ def gather(task: ReproTask, session: Session) -> Answer:
         task = replace(task, use_device=False)
     answer, search = Answer(), Search(task, session)
     try:
-        trial = next(t for trials in trials_of(session) for t in trials if t.basis.reading == task.result.reading)
+        trials = (trial for alternatives in trials_of(session) for trial in alternatives)
+        any_reading = shows_only_in_statistics(task.result)
+        trial = next(t for t in trials if any_reading or t.basis.reading == task.result.reading)
         if task.options.save_error_data:
             answer.tensors = dict(_error_data(_as_judged(search, trial), task.case))
         if task.script:
@@ -124,6 +126,8 @@ def _script(search: Search, judged: Trial) -> tuple[str, str]:
             with suppress(Unwritable):
                 return tried(_as_judged(search, trial), origin)
         origin = "drawn from the dump's own values" if uses_real else origin
+        if shows_only_in_statistics(task.result):
+            return untried(", and not tried. Run it on the device that made the dump"), ""
         return untried("" if case.replay else f", and not tried on a device. If they pass, {_ADVICE}"), ""
 
     if task.symptom.after:

@@ -14,7 +14,7 @@ from checker.judge.bench import default_dtype, raise_dtype
 from checker.judge.session import DeviceRaised, Session
 from checker.records import Environment, Failure
 from checker.reports.repro import Script, render_script
-from checker.repro import ReproTask, manner
+from checker.repro import ReproTask, manner, shows_only_in_statistics
 from checker.repro.calls import named, placing_lines, tested_lines, torch_lines
 from checker.repro.checks import checks
 from checker.repro.search import LAUNCHES_OF_A_RACE, Example
@@ -28,7 +28,8 @@ def write_script(
 ) -> str:
     """`origin` says where the inputs are from. With `per_element`, each element has a limit of its own."""
     trial, bench = seen.trial, seen.bench
-    environment = session.device.environment if session.device and task.case.replay else None
+    seen_here = task.case.replay and not shows_only_in_statistics(task.result)
+    environment = session.device.environment if session.device and seen_here else None
     framework = "pytorch" if (task.framework or trial.framework) == "pytorch" else "mindspore"
     tested, module = tested_lines(trial, framework, installed=environment is not None)
     if framework == "pytorch":

@@ -77,7 +77,7 @@ class Checks:
         real = [number for number, case in enumerate(plan.cases) if not case.replay]
         for index, result in run_tasks(self._pool, [JudgeTask(plan.cases[n], self.options, None) for n in real], None):
             judged[real[index]] = result
-        return list(rows_of([dump], plan, judged))
+        return list(rows_of([dump], plan, judged, {}))
 
     def finish(self, out: Path) -> Run | None:
         with self._workers:
