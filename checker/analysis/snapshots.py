@@ -1,5 +1,7 @@
 """The snapshot file: `checker.snapshot` writes it and `apicheck config` reads it."""
 
+import hashlib
+import re
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -11,6 +13,18 @@ from checker.errors import InputError
 FORMAT = "apicheck snapshot"
 VERSION = 1
 MAX_BYTES = 512 << 20
+
+# In place of a value:
+SECRET = "(secret)"
+UNREAD = "(not read)"  # an object of which only the class is known
+HIDDEN = re.compile(r"\(hidden [0-9a-f]{3}\)")
+# The names of the digests of what has no name of its own:
+OTHER_WORDS = "other words"  # of the command line
+OTHER_TEXT = "other text"  # of a script
+WHOLE_FILE = "whole file"  # that cannot be parsed
+
+# Tensors that a model computes from its settings. One port keeps them as buffers, another as attributes or not at all.
+COMPUTED_TENSORS = ("inv_freq", "cos_cached", "sin_cached", "freqs_cis", "position_ids", "causal_mask")
 
 # The variables that are known to change results, and which ones mean the same on a GPU.
 NUMERIC_VARIABLES = frozenset(KERNEL_VARIABLES).union(
@@ -24,6 +38,15 @@ GPU_VARIABLES = {
     "CUDA_LAUNCH_BLOCKING": "ASCEND_LAUNCH_BLOCKING",
     "CUDA_VISIBLE_DEVICES": "ASCEND_RT_VISIBLE_DEVICES",
 }
+
+
+def fingerprint(text: str) -> str:
+    """Twelve bits: enough to tell that two texts differ, and too few to confirm a guess at one."""
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:3]
+
+
+def hidden(text: str) -> str:
+    return f"(hidden {fingerprint(text)})"
 
 
 class Tensor(BaseModel):
@@ -48,6 +71,8 @@ class Rank(BaseModel):
     packages: dict[str, str]
     switches: dict[str, str]
     hyperparameters: dict[str, dict[str, str]]  # by source
+    # Likewise, but what release 0.1.0 passed over. It is kept apart, to be left out beside a snapshot of that release.
+    further: dict[str, dict[str, str]] | None = None
     layers: dict[str, str]
     weights: dict[str, Tensor]
     batches: dict[str, Tensor]

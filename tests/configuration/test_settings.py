@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from checker import snapshot
 from checker.errors import InputError, LimitError
 from checker.training.snapshot.secrets import Censor
-from checker.training.snapshot.settings import of_script, read_settings
+from checker.training.snapshot.settings import read_settings
+from checker.training.snapshot.shell import of_script
 
 LAUNCH = """#!/bin/bash
 # --lr 5, in a comment that's not code
@@ -52,6 +53,7 @@ DB_PASSWORD='a --sesame b=sesame2'
 X=sesamex
 export https_proxy=http://me:sesame@proxy.example:80
 sshpass -p sesamey ssh node1; mysql -p 24680; mysql -psesame
+echo Bsesame1== | base64 -d; DB_PASS=24680; MY_TOKEN=24680; mysql -psesame_a 5
 wandb login sesamez; huggingface-cli login --token sesame3
 curl -u me:sesame4 -H "Authorization: Bearer sesame5" --header "X-Key: sesame6" --user me:sesame7
 git clone https://sesame8@example.org/repo  # password: sesame9
@@ -63,19 +65,25 @@ python train.py --run-name run-$HF_TOKEN --data-path s3://id:sesame@bucket/data 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_a_megatron_style_script(tmp_path, line_end):
     (tmp_path / "RUN.SH").write_bytes(LAUNCH.replace("\n", line_end).encode("utf-8-sig"))
-    assert dict(read_settings(tmp_path / "RUN.SH")) == EXPECTED
+    assert dict(read_settings(tmp_path / "RUN.SH").named) == EXPECTED
 
 
 def test_yaml_with_merges_and_tags_of_other_programs(tmp_path):
     (tmp_path / "a.yml").write_text("a: &a {x: 1, y: 2}\nb: {<<: *a, y: !ref 3}\nc: [{z: !!python/tuple [4, 5]}]")
-    assert dict(read_settings(tmp_path / "a.yml")) == {"a.x": "1", "a.y": "2", "b.x": "1", "b.y": "3", "c.0.z": "4,5"}
+    assert dict(read_settings(tmp_path / "a.yml").named) == {
+        "a.x": "1",
+        "a.y": "2",
+        "b.x": "1",
+        "b.y": "3",
+        "c.0.z": "4,5",
+    }
 
 
 def test_no_secret_reaches_the_snapshot(tmp_path, monkeypatch):
     nested = {
         "wandb": {"apiKey": "sesame", "project": "p"},
         "auth": {"name": "sesamea", "number": 24680},
-        "env": [{"name": "TOKEN", "value": "sesameb"}],
+        "env": [{"name": "TOKEN", "value": "sesameb"}, {"name": "DB_PASSWORD", "value": 24680}],
         "data": {"path": "postgres://me:sesamec@db/x", "eos_token_id": 2, "ak": "sesamed"},
         "model_name": "ghp_sesame0a1B2c3D4e5F6g7H8i9J0",
         "sesame0a1B2c3D4e5F6g7H8": True,
@@ -85,6 +93,7 @@ def test_no_secret_reaches_the_snapshot(tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
     for name in ("AWS_SECRET_ACCESS_KEY", "ANYTHING", "MS_CLIENT_SECRET", "TORCH_EXTRA", "NCCL_TOKEN"):
         monkeypatch.setenv(name, f"sesame{name}")
+    monkeypatch.setenv("MS_OBS_CONFIG", "ak:sesameh;sk:sesamei")
     monkeypatch.setenv("TORCH_HOME", "https://me:sesame@example.org")
     monkeypatch.setenv("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True")
     monkeypatch.setattr(
@@ -122,16 +131,17 @@ def test_a_generated_token_is_hidden_under_any_name(source, length, alphabet):
 
 @given(st.text("-=$(){}\"'\\ \n#;ab1"))
 def test_any_script_can_be_read(text):
-    assert all(name for name, _ in of_script(text))
+    assert all(name for name, _ in of_script(text).named)
 
 
-def test_bad_and_huge_files_are_refused(tmp_path):
+def test_missing_and_huge_files_are_refused(tmp_path):
     laughs = "a0: &a0 [[1]]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
     merges = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40))
-    cases = {"a.yaml": (laughs, LimitError), "b.sh": ("x" * 2**21, LimitError), "c.json": ("{", InputError)}
-    for name, (text, error) in (cases | {"d.py": ("lr = 1", InputError)}).items():
+    for name, text in {"a.yaml": laughs, "b.sh": "x" * 2**21}.items():
         (tmp_path / name).write_text(text)
-        with pytest.raises(error, match=name):
+        with pytest.raises(LimitError, match=name):
             read_settings(tmp_path / name)
+    with pytest.raises(InputError, match="No such file"):
+        read_settings(tmp_path / "absent.yaml")
     (tmp_path / "e.yaml").write_text(merges)
-    assert dict(read_settings(tmp_path / "e.yaml"))["a40.x"] == "1"
+    assert dict(read_settings(tmp_path / "e.yaml").named)["a40.x"] == "1"

@@ -3,6 +3,7 @@
 import atexit
 import hashlib
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, nullcontext
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from bench_functions.trees import leaves_of
-from checker.analysis.snapshots import FORMAT, VERSION, read_snapshot
+from checker.analysis.snapshots import COMPUTED_TENSORS, FORMAT, VERSION, read_snapshot
 from checker.errors import InputError, OptionError, OutputError
 from checker.frameworks import framework_of
 from checker.frameworks.base import Framework
@@ -22,15 +23,20 @@ from checker.training.hooks import Hook
 from checker.training.ranks import rank_and_size, taking_turns
 from checker.training.snapshot import environment
 from checker.training.snapshot.randomness import RandomCalls
-from checker.training.snapshot.secrets import Censor
-from checker.training.snapshot.settings import Setting, flatten, of_arguments, read_settings
+from checker.training.snapshot.secrets import Censor, is_secret, url_tail
+from checker.training.snapshot.settings import flatten, read_settings
+from checker.training.snapshot.shell import of_arguments
+from checker.training.snapshot.source import Setting, Source, numbered
 
 PathLike = str | os.PathLike[str]
 
 MAX_RANKS = 16  # by default; they take turns at the file
+_OWN_PATH = "(this snapshot)"  # differs between any two runs
 
-_LAYER_SETTINGS = {"p": "p", "eps": "eps", "epsilon": "eps"}
+_EPSILON = re.compile(r"(\w*(norm|variance|rms|ln)_)?eps(ilon)?")  # one setting, whatever the library calls it
+_LAYER_SETTING = re.compile(r"p|\w+_eps(ilon)?|(\w+_)?drop(out)?(_(p|prob|probability|rate))?")
 _MINDSPORE_OPTIMIZER = ("learning_rate", "beta1", "beta2", "eps", "momentum", "weight_decay", "loss_scale")
+_MINDSPORE_VARIANTS = ("nesterov", "use_nesterov", "dampening", "use_amsgrad")
 
 
 def snapshot(
@@ -52,19 +58,21 @@ def snapshot(
         raise OptionError(f"snapshot takes the file to write first, not a {type(path).__name__}")
     if not isinstance(batches, int) or batches < 1:
         raise OptionError(f"batches must be 1 or more, not {batches!r}")
-    sources = {"command line": list(of_arguments(sys.argv[1:]))}
+    path = Path(path).absolute()
+    arguments = [_OWN_PATH if os.path.abspath(word) == str(path) else word for word in sys.argv[1:]]
+    sources = {"command line": of_arguments(arguments)}
     for file in map(Path, [files] if isinstance(files, str | os.PathLike) else files):
         sources[f"{file.name} #{len(sources)}" if file.name in sources else file.name] = read_settings(file)
     if hyperparameters is not None:
         sources["hyperparameters"] = flatten(hyperparameters)
     if model is not None:
         framework_of(model)
-    taken = Snapshot(Path(path).absolute(), sources, batches, None if ranks is None else set(ranks))
+    taken = Snapshot(path, sources, batches, None if ranks is None else set(ranks))
     return taken if model is None else taken.watch(model, optimizer)
 
 
 class Snapshot:
-    def __init__(self, path: Path, sources: dict[str, list[Setting]], batches: int, ranks: set[int] | None) -> None:
+    def __init__(self, path: Path, sources: dict[str, Source], batches: int, ranks: set[int] | None) -> None:
         self.path, self._sources, self._batches = path, sources, batches
         self._ranks, self._place = ranks, (0, 1)
         self._chunks: list[Any] = []
@@ -150,27 +158,28 @@ class Snapshot:
                 if not name.endswith("num_batches_tracked"):  # MindSpore has no such counter
                     weights[prefix + name] = self._describe(tensor)
             for name, module in self._framework.named_modules(chunk):
-                values = {
-                    new: getattr(module, old, None) for old, new in _LAYER_SETTINGS.items() if old in vars(module)
-                }
-                if "Dropout" in type(module).__name__ or "BatchNorm" in type(module).__name__:
-                    values["training"] = module.training
-                layers |= {f"{prefix}{name}.{key}": str(v) for key, v in values.items() if isinstance(v, int | float)}
+                layers |= {f"{prefix}{name}.{key}": value for key, value in _layer_settings(module).items()}
+                for attribute in COMPUTED_TENSORS:
+                    key, tensor = prefix + f"{name}.{attribute}".lstrip("."), vars(module).get(attribute)
+                    if key not in weights and isinstance(tensor, self._framework.tensor_type):
+                        weights[key] = self._describe(tensor)
         if self._optimizer is not None:
-            sources["optimizer"] = flatten({"optimizer": _optimizer_settings(self._optimizer)})
-        censor = Censor(setting for settings in sources.values() for setting in settings)
+            sources["optimizer"] = _optimizer_settings(self._optimizer)
+        censor = Censor(setting for source in sources.values() for setting in (*source.named, *source.further))
+
+        def censored(settings: list[Setting]) -> dict[str, str]:
+            return {
+                censor.name(name): censor.value(name, value)
+                for name, value in settings
+                if value != _OWN_PATH and os.path.abspath(value) != str(self.path)
+            }
+
         return {
             "environment": environment.variables(censor),
             "packages": environment.packages(),
-            "switches": dict(flatten(environment.switches(self._framework.name if self._framework else None))),
-            "hyperparameters": {
-                censor.name(source): {
-                    censor.name(name): censor.value(name, value)
-                    for name, value in settings
-                    if os.path.abspath(value) != str(self.path)
-                }
-                for source, settings in sources.items()
-            },
+            "switches": dict(flatten(environment.switches(self._framework.name if self._framework else None)).named),
+            "hyperparameters": {censor.name(name): censored(source.named) for name, source in sources.items()},
+            "further": {censor.name(name): censored(_further(source)) for name, source in sources.items()},
             "layers": layers,
             "weights": weights,
         }
@@ -201,7 +210,26 @@ def _ordered(value: Any) -> Any:
     return [value[key] for key in sorted(value, key=str)] if isinstance(value, Mapping) else value
 
 
-def _optimizer_settings(optimizer: Any) -> dict[str, Any]:
+def _further(source: Source) -> list[Setting]:
+    tails = Source()
+    for name, value in (*source.named, *source.further):
+        if not is_secret(name, value):
+            tails.continues(name, url_tail(value))
+    return numbered(source.further + tails.further)
+
+
+def _layer_settings(module: Any) -> dict[str, str]:
+    numbers = {name: value for name, value in vars(module).items() if isinstance(value, int | float)}
+    settings = {name: value for name, value in numbers.items() if _LAYER_SETTING.fullmatch(name)}
+    if epsilon := min(filter(_EPSILON.fullmatch, numbers), key=len, default=None):
+        settings.pop(epsilon, None)
+        settings["eps"] = numbers[epsilon]
+    if "Dropout" in type(module).__name__ or "BatchNorm" in type(module).__name__:
+        settings["training"] = module.training
+    return {name: str(value) for name, value in settings.items()}
+
+
+def _optimizer_settings(optimizer: Any) -> Source:
     found: dict[str, Any] = {"class": type(optimizer).__name__}
     groups = getattr(optimizer, "param_groups", None)
     if groups is None:
@@ -211,4 +239,7 @@ def _optimizer_settings(optimizer: Any) -> dict[str, Any]:
         if "betas" in settings:
             settings["beta1"], settings["beta2"] = settings.pop("betas")
         found |= {f"group{index}": settings} if index else settings
-    return found
+    source = flatten({"optimizer": found})
+    variants = [name for name in _MINDSPORE_VARIANTS if name in vars(optimizer) and name not in found]
+    source.further += [(f"optimizer.{name.removeprefix('use_')}", str(vars(optimizer)[name])) for name in variants]
+    return source

@@ -17,17 +17,18 @@ _FAMILIES = re.compile(
     r"(ACL|ACLNN|ASCEND|ATB|HCCL|LCCL|NPU|MS|CUDA|CUBLAS|CUDNN|NCCL|NVTE|TORCH|TORCHINDUCTOR|PYTORCH|OMP|MKL|DNNL|ONEDNN)_"
     r"|(TASK_QUEUE|COMBINED)_ENABLE$|MULTI_STREAM_MEMORY_REUSE$|TE_PARALLEL_COMPILER$|PYTHONHASHSEED$"
 )
-_READABLE = re.compile(r"_(CONF|CONFIG|MODE|ALGO|PROTO|PATH|HOME)$")
+_READABLE = re.compile(r"_(CONF|CONFIG|MODE|HOME)$")
+_LISTS = re.compile(r"_(ALLOC_CONF|ALGO|PROTO|PATH)$")  # in any other, `a:b` may be a user and a password
 
 
 def variables(censor: Censor) -> dict[str, str]:
-    return {
-        censor.name(name): censor.value(
-            name, value, is_descriptive=name in NUMERIC_VARIABLES or bool(_READABLE.search(name))
-        )
-        for name, value in sorted(os.environ.items())
-        if (name in NUMERIC_VARIABLES or _FAMILIES.match(name)) and not is_secret(name)
-    }
+    found = {}
+    for name, value in sorted(os.environ.items()):
+        if (name in NUMERIC_VARIABLES or _FAMILIES.match(name)) and not is_secret(name):
+            is_list = name in NUMERIC_VARIABLES or bool(_LISTS.search(name))
+            is_descriptive, also = is_list or bool(_READABLE.search(name)), ":;" if is_list else ""
+            found[censor.name(name)] = censor.value(name, value, is_descriptive=is_descriptive, also=also)
+    return found
 
 
 def packages() -> dict[str, str]:

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from checker.analysis.snapshots import fingerprint
 from checker.frameworks import imported
 from checker.training.patches import Patches
 from checker.training.sites import Frame, call_site
-from checker.training.snapshot.secrets import fingerprint
 from checker.training.wrapping import wrap
 
 _DROPOUT = "dropout dropout1d dropout2d dropout3d alpha_dropout"
