@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
 
-from bench_functions.api import Api, Arguments, Reading, Recorded, Unsupported
+from bench_functions.api import Api, Arguments, Function, Reading, Recorded, Unsupported
 from bench_functions.arguments import Arg, is_integer
 from bench_functions.signatures import Signature
 
@@ -50,16 +50,26 @@ def respelled(row: Api, signature: str) -> Api:
     return row.derive(spelled(row.reference, signature), **hooks)
 
 
+def wrapped(row: Api, wrap: Callable[[Function], Function]) -> Api:
+    """A row with a wrapper around its reference, and around those of its readings."""
+
+    def restore(call: Arguments, recorded: Sequence[Recorded]) -> Iterator[Reading]:
+        for reading in row.readings(call, recorded):
+            yield replace(reading, api=reading.api and wrapped(reading.api, wrap))
+
+    return row.derive(wrap(row.reference), restore=row.restore and restore)
+
+
 def adapted(row: Api, *conversions: Conversion) -> Api:
     """A row whose reference first converts some of its arguments."""
 
-    def reference(*args: Any, **kwargs: Any) -> Any:
+    def call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments(list(args), kwargs)
         for conversion in conversions:
             conversion(arguments)
-        return row.reference(*arguments.args, **arguments.kwargs)
+        return function(*arguments.args, **arguments.kwargs)
 
-    return row.derive(reference)
+    return wrapped(row, lambda function: partial(call, function))
 
 
 def converted(convert: Callable[[Any], Any], *which: Arg) -> Conversion:

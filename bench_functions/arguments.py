@@ -76,6 +76,11 @@ def beside(input: Tensor, value: Any) -> Tensor:
     return torch.as_tensor(value, dtype=input.dtype, device=input.device)
 
 
+def store(state: Tensor, value: Tensor) -> None:
+    """Updates an argument in place, outside autograd, as kernels do with running statistics and accumulators."""
+    state.detach().copy_(value.detach())
+
+
 def by_channel(vector: Tensor, input: Tensor) -> Tensor:
     """Shaped to broadcast along the input's second axis."""
     return vector.reshape(-1, *[1] * (input.ndim - 2))

@@ -139,7 +139,11 @@ def _gradient_row(outputs: int) -> Api:
         reserved = [empty] * (outputs - len(gradients) - 1)  # for the bias and the rotated parts
         return *gradients, *reserved, empty if d_sink is None else d_sink
 
-    return Api(reference, Kind.SUMMING, constrain=_consistent_forward, canonical=only(0, 1, 2))
+    def canonical(arguments: Arguments, results: list[Any]) -> list[Any]:
+        sink = () if arguments.get(None, "sink") is None else (outputs - 1,)
+        return only(0, 1, 2, *sink)(arguments, results)
+
+    return Api(reference, Kind.SUMMING, constrain=_consistent_forward, canonical=canonical)
 
 
 def _masks_that_keep(arguments: Arguments, generator: Generator) -> None:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bench_functions.adapters import spelled
+from bench_functions.adapters import respelled, spelled
 from bench_functions.api import Api, Arguments, Kind, Table
 from bench_functions.arguments import Arg
 from bench_functions.canonical import only
 from bench_functions.constraints import class_targets, normalised
+from bench_functions.corrections import corrected
 from bench_functions.fusion.norms import fused
 from bench_functions.pytorch import TORCH
 
@@ -24,7 +25,7 @@ def fast_gelu(x: Tensor) -> Tensor:
 
 
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
-    return functional.gelu(x, approximate=approximate)
+    return TORCH["gelu"].reference(x, approximate=approximate)
 
 
 def swiglu(x: Tensor, dim: int = -1) -> Tensor:
@@ -131,14 +132,14 @@ _rotating = partial(Api, kind=Kind.ROWWISE)
 _ROTARY = _rotating(
     spelled(rotary, "x, cos, sin, mode, rotate, *, self as x, input as x, r1 as cos, r2 as sin, rotary_mode as mode")
 )
-_FAST_GELU = _pointwise(spelled(fast_gelu, "x, *, self as x, input as x"))
+_FAST_GELU = respelled(corrected("fast_gelu", _pointwise(fast_gelu)), "x, /, *, self as x, input as x")
 _SWIGLU = _pointwise(spelled(swiglu, "x, dim, *, self as x, input as x"))
 
 _TORCH_NPU: Table = {
     "fast_gelu": _FAST_GELU,
     "npu_fast_gelu": _FAST_GELU,
     "npu_fast_gelu_backward": _pointwise(gradient_function(fast_gelu)),
-    "npu_gelu": TORCH["gelu"].derive(spelled(gelu, "x, approximate, *, self as x, input as x")),
+    "npu_gelu": respelled(TORCH["gelu"], "input, /, approximate, *, self as input"),
     "npu_gelu_backward": _pointwise(gradient_function(gelu)),
     "npu_gelu_mul": _pointwise(gelu_mul),
     "npu_geglu": _pointwise(spelled(geglu, "x, dim, approximate, activate_left, *, self as x")),

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from bench_functions.adapters import adapted, tensor_operands
+from bench_functions import special
+from bench_functions.adapters import adapted, converted, respelled, tensor_operands
 from bench_functions.api import Api, Function, Kind, Table
 from bench_functions.arguments import INPUT, Arg, beside, cast, plain
 from bench_functions.constraints import non_negative, nonzero_divisor
-from bench_functions.mindspore_ops import special
+from bench_functions.corrections import LIMITS, corrected, with_limits
 from bench_functions.pytorch import TORCH, redefined, same
 from bench_functions.pytorch.linalg import SPECIAL
 from bench_functions.variants import complex_if_recorded, either
@@ -53,13 +53,21 @@ def softmax(input: Tensor, dim: Any = -1, dtype: torch.dtype | None = None) -> T
 def _with_corners(name: str, on_cpu: Function, *corners: float) -> Api:
     """At a corner either side's slope is a gradient. MindSpore's CPU kernel takes the one that torch does not."""
     return either(
-        TORCH[name].derive(on_cpu, composite=True),
+        corrected(name, TORCH[name].derive(on_cpu, composite=True)),
         TORCH[name],
         lambda call: any((INPUT(call) == corner).any() for corner in corners),
         "the gradient at a corner is the outer side's",
     )
 
 
+def _oscillating(name: str, reference: Function, **facts: Any) -> Api:
+    """The error near a zero follows the amplitude. Unlike torch's, these have gradients."""
+    return with_limits(LIMITS[name], Api(reference, Kind.ROWWISE, **facts))
+
+
+_XDIVY = TORCH["true_divide"].derive(
+    lambda input, other: input / other.where((input != 0) | (other.abs() > 0), 1), constrain=nonzero_divisor()
+)
 _BINARY = same(
     """arctan2 atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor eq fmod ge greater
     greater_equal gt le less less_equal logical_and logical_or logical_xor lt maximum minimum ne not_equal remainder
@@ -72,10 +80,11 @@ _BINARY = same(
         ("floor_div", "floor_divide"), TORCH["floor_divide"].derive(partial(torch.div, rounding_mode="floor"))
     ),
     "truncate_div": TORCH["floor_divide"].derive(partial(torch.div, rounding_mode="trunc")),
-    "xdivy": TORCH["div"].derive(
-        lambda input, other: (input / other.where(input != 0, 1)).where(input != 0, 0),
-        constrain=nonzero_divisor(),
-        restore=None,
+    "xdivy": either(
+        _XDIVY.derive(lambda input, other: _XDIVY.reference(input, other).where(input != 0, 0)),
+        _XDIVY,
+        lambda call: torch.as_tensor(INPUT(call) == 0).any(),
+        "the gradient by a dividend of 0 is that of a plain division",
     ),
     "zeta": Api(lambda input, other: torch.special.zeta(input.detach(), other), Kind.POINTWISE),
 }
@@ -99,7 +108,6 @@ TABLE: Table = {
         addcmul=lambda input, tensor1, tensor2, value=1: input + value * tensor1 * tensor2,
         clamp=clamp,
         clip=clamp,
-        gelu=lambda input, approximate="none": functional.gelu(input, approximate=approximate),
         hardtanh=lambda input, min_val=-1.0, max_val=1.0: clip_by_value(input, min_val, max_val),
         heaviside=heaviside,
         igamma=lambda input, other: special.igamma(input, other),
@@ -107,7 +115,6 @@ TABLE: Table = {
         imag=lambda input: input.imag if input.is_complex() else torch.zeros_like(input),
         leaky_relu=lambda input, alpha=0.2: (torch.minimum if alpha > 1 else torch.maximum)(alpha * input, input),
         log_softmax=lambda input, dim=-1: input.log_softmax(dim),
-        polygamma=lambda n, input: special.polygamma(plain(n), input),
         relu=lambda input, inplace=False: input.relu(),
         softmax=softmax,
         softmin=lambda input, dim=-1, *, dtype=None: softmax(-cast(input, dtype), dim),
@@ -121,19 +128,19 @@ TABLE: Table = {
     "bessel_i0e": SPECIAL["i0e"],
     "bessel_i1": SPECIAL["i1"],
     "bessel_i1e": SPECIAL["i1e"],
-    # These oscillate, so the error near a zero follows the amplitude.
-    "bessel_j0": Api(partial(special.bessel_j, 0), Kind.ROWWISE),
-    "bessel_j1": Api(partial(special.bessel_j, 1), Kind.ROWWISE),
-    "bessel_y0": Api(partial(special.bessel_y, 0), Kind.ROWWISE, constrain=non_negative()),
-    "bessel_y1": Api(partial(special.bessel_y, 1), Kind.ROWWISE, constrain=non_negative()),
-    "bessel_k0": Api(lambda input: special.bessel_k0e(input) * (-input).exp(), Kind.POINTWISE, composite=True),
-    "bessel_k0e": Api(lambda input: special.bessel_k0e(input), Kind.POINTWISE, composite=True),
-    "bessel_k1": Api(lambda input: special.bessel_k1e(input) * (-input).exp(), Kind.POINTWISE, composite=True),
-    "bessel_k1e": Api(lambda input: special.bessel_k1e(input), Kind.POINTWISE, composite=True),
+    **{f"bessel_j{n}": _oscillating(f"bessel_j{n}", partial(special.bessel_j, n)) for n in (0, 1)},
+    **{
+        f"bessel_y{n}": _oscillating(f"bessel_y{n}", partial(special.bessel_y, n), constrain=non_negative())
+        for n in (0, 1)
+    },
+    **{f"bessel_k{n}": Api(partial(special.bessel_k, n), Kind.POINTWISE, composite=True) for n in (0, 1)},
+    **{f"bessel_k{n}e": Api(partial(special.bessel_ke, n), Kind.POINTWISE, composite=True) for n in (0, 1)},
     "clip_by_value": TORCH["clamp"].derive(clip_by_value),
     "eps": Api(lambda input: torch.full_like(input, torch.finfo(input.dtype).eps), Kind.EXACT),
     "hardswish": _with_corners("hardswish", lambda input: input * (input + 3).clamp(0, 6) / 6, -3, 3),
     "relu6": _with_corners("relu6", lambda input: input.relu().clamp(max=6), 6),
+    "gelu": respelled(TORCH["gelu"], "input, /, approximate"),
+    "polygamma": adapted(TORCH["polygamma"], converted(plain, Arg(0, "n"))),
     "inv": TORCH["reciprocal"],
     "invert": TORCH["bitwise_not"],
     "population_count": Api(population_count, Kind.EXACT),

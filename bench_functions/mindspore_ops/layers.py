@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from bench_functions.adapters import adapted, as_int64, detached, respelled
 from bench_functions.api import Arguments, Reading, Recorded, Table
-from bench_functions.arguments import Arg, by_channel, is_integer, plain, spread
+from bench_functions.arguments import Arg, at_least_single, by_channel, is_integer, plain, spread, store
 from bench_functions.pytorch import TORCH, redefined, same
 from bench_functions.pytorch.nn import RANDOM_SAMPLES
 
@@ -120,7 +120,7 @@ def _cubic_weights(input: Tensor, dim: int, count: int) -> Tensor:
     return weights / weights.sum(1, keepdim=True)
 
 
-def batch_norm(
+def batch_norm_with_statistics(
     input: Tensor,
     running_mean: Tensor,
     running_var: Tensor,
@@ -129,10 +129,19 @@ def batch_norm(
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
-) -> Tensor:
-    running = (None, None) if training else (running_mean.detach(), running_var.detach())
-    mean, variance, scale, shift = (None if part is None else part.to(input.dtype) for part in (*running, weight, bias))
-    return torch.batch_norm(input, scale, shift, mean, variance, training, momentum, eps, False)
+) -> tuple[Tensor, Tensor, Tensor]:
+    """With the mean and the variance that were used. The running variance takes the unbiased one."""
+    wide, count = at_least_single(input), input.numel() // max(len(running_mean), 1)
+    mean, variance = (torch.zeros_like(x) if training else x.detach() for x in (running_mean, running_var))
+    mean, variance = mean.to(wide.dtype), variance.to(wide.dtype)
+    scale, shift = (None if x is None else x.to(wide.dtype) for x in (weight, bias))
+    output = torch.batch_norm(wide, scale, shift, mean, variance, training, 1.0, eps, False).to(input.dtype)
+    if training:
+        variance = variance if count > 1 else torch.zeros_like(variance)
+        store(running_mean, (1 - momentum) * running_mean + momentum * mean)
+        store(running_var, (1 - momentum) * running_var + momentum * variance)
+        variance = variance * (count - 1) / count
+    return output, mean, variance
 
 
 def lrn(
@@ -164,10 +173,6 @@ def unfold(input: Tensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0,
     return functional.unfold(input.double() if is_integer(input) else input, *sizes).to(input.dtype)
 
 
-def embedding(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return functional.embedding(input, weight.clone(), *args, **kwargs)  # max_norm writes to the weight
-
-
 def affine_grid(theta: Tensor, size: Any, align_corners: bool = False) -> Tensor:
     return functional.affine_grid(theta, list(plain(size)), align_corners)
 
@@ -185,7 +190,8 @@ _FOLD = TORCH["fold"].derive(fold, restore=_recorded_size)
 TABLE: Table = {
     **same(
         """adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d
-        adaptive_max_pool1d conv_transpose2d grid_sample group_norm layer_norm lp_pool1d lp_pool2d max_pool3d"""
+        adaptive_max_pool1d conv_transpose2d embedding grid_sample group_norm layer_norm lp_pool1d lp_pool2d
+        max_pool3d"""
     ),
     **{f"max_unpool{rank}d": adapted(TORCH[f"max_unpool{rank}d"], as_int64(Arg(1, "indices"))) for rank in (1, 2, 3)},
     **{
@@ -196,8 +202,7 @@ TABLE: Table = {
     **{f"avg_pool{rank}d": TORCH["avg_pool2d"].derive(avg_pool) for rank in (1, 2, 3)},
     **redefined(
         affine_grid=affine_grid,
-        batch_norm=batch_norm,
-        embedding=embedding,
+        batch_norm=lambda *args, **kwargs: batch_norm_with_statistics(*args, **kwargs)[0],
         interpolate=interpolate,
         max_pool2d=max_pool2d,
         unfold=unfold,

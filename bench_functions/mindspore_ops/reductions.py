@@ -11,7 +11,7 @@ from bench_functions.api import Api, Arguments, Function, Kind, Table
 from bench_functions.arguments import DIM, INPUT, Arg, at_least_single, axes, beside, cast, plain
 from bench_functions.constraints import class_targets
 from bench_functions.mindspore_ops.elementwise import each
-from bench_functions.pytorch import TORCH, redefined, same
+from bench_functions.pytorch import TORCH, histograms, redefined, same
 
 
 def int32(pair: Any) -> tuple[Tensor, Tensor]:
@@ -89,8 +89,8 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
 
 
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    counts = (at_least_single(input) if input.is_floating_point() else input.double()).histc(bins, min, max)
-    return counts.detach() if input.is_floating_point() else counts.int()
+    counts = histograms.histc(at_least_single(input) if input.is_floating_point() else input.long(), bins, min, max)
+    return counts if input.is_floating_point() else counts.int()
 
 
 def topk(input: Tensor, k: Any, dim: int | None = None, largest: bool = True, sorted: bool = True) -> Any:

@@ -31,7 +31,7 @@ def fitted_epsilons(norm: Callable[..., Any], arguments: Arguments, outputs: Out
     """
     if (recorded := outputs[at].values) is None:
         return
-    wide = arguments.with_tensors([widened(tensor) for tensor in arguments.tensors])
+    wide = arguments.with_tensors([widened(tensor).clone() for tensor in arguments.tensors])
     stride = (recorded.numel() // _MOST_FITTED) | 1  # odd, so that it does not keep to one column
 
     def run(epsilon: float) -> Tensor:

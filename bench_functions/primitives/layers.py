@@ -13,14 +13,14 @@ from torch.nn import functional
 
 from bench_functions.adapters import respelled
 from bench_functions.api import Api, Arguments, Draw, Kind, Randomness, Reading, Table
-from bench_functions.arguments import Arg, at_least_single, plain
+from bench_functions.arguments import Arg, at_least_single, plain, store
 from bench_functions.canonical import only
 from bench_functions.constraints import class_targets, non_negative, normalised
 from bench_functions.fusion import attention_rows, experts, norms, optimizers
 from bench_functions.fusion.attention_calls import unpack_bits
 from bench_functions.fusion.optimizers import optimizer
 from bench_functions.guesses import Guess
-from bench_functions.mindspore_ops.layers import batch_norm
+from bench_functions.mindspore_ops.layers import batch_norm_with_statistics
 from bench_functions.primitives.attributes import Attributes, Outputs, guessed, inferred
 from bench_functions.primitives.fitting import fitted_epsilons, fitted_keep_prob, has_unusual_epsilon
 from bench_functions.primitives.plain import FUNCTIONAL
@@ -30,6 +30,7 @@ from bench_functions.random_apis.significance import rate_differs, resolution
 from bench_functions.variants import either
 
 _USUAL_EPSILON = 1e-5
+_IS_TRAINING = Arg(None, "is_training")
 _KEEP_PROBS = (0.9, 0.5, 0.8, 0.95)  # the commonest first
 _HEAD_SIZES = (128, 64, 32, 16)
 _COMPRESSED_MASK = (2048, 2048)  # the triangle that Ascend takes for a causal mask of any length
@@ -37,11 +38,18 @@ _COMPRESSED_MASK = (2048, 2048)  # the triangle that Ascend takes for a causal m
 
 def _batch_norm(
     x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, is_training: bool = False, **others: Any
-) -> Tensor:
-    """The other four outputs are work space, whose meaning differs between devices."""
-    axis = -1 if others.get("data_format") == "NHWC" else 1
-    y = batch_norm(x.movedim(axis, 1), mean, variance, scale, bias, is_training, 0.1, others.get("epsilon", 1e-5))
-    return y.movedim(1, axis)
+) -> tuple[Tensor, ...]:
+    """The batch's mean and variance come twice: as results, and saved for the backward pass."""
+    axis, epsilon = -1 if others.get("data_format") == "NHWC" else 1, others.get("epsilon", _USUAL_EPSILON)
+    state = mean, variance, scale, bias, is_training, others.get("momentum", 0.1)
+    y, mean, variance = batch_norm_with_statistics(x.movedim(axis, 1), *state, epsilon)
+    saved = (variance + epsilon).rsqrt() if others.get("saves_rstd") else variance
+    return y.movedim(1, axis), mean, variance, mean, saved
+
+
+def _saved_statistics(call: Arguments, outputs: list[Any]) -> list[Any]:
+    """The CPU writes only the saved pair, and that only in training."""
+    return (only(0, 3, 4) if _IS_TRAINING(call) else only(0))(call, outputs)
 
 
 def _norm(row: Api, names: str, settings: Callable[[Arguments, Outputs], list[Attributes]], at: int = 0) -> Api:
@@ -81,6 +89,17 @@ def _layer_norm(
     return y.to(x.dtype), mean, variance if saves_variance else (variance + epsilon).rsqrt()
 
 
+def _layer_norm_ext(
+    input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Any:
+    return torch.native_layer_norm(input, normalized_shape, weight, bias, eps)
+
+
+def _group_norm(input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+    sizes = len(input), input.shape[1], input.shape[2:].numel()
+    return torch.native_group_norm(input.contiguous(), weight, bias, *sizes, num_groups, eps)
+
+
 def _layer_norm_settings(arguments: Arguments, outputs: Outputs) -> list[Attributes]:
     x, gamma = arguments.args[:2]
     begin = parameters = x.dim() - gamma.dim()
@@ -103,7 +122,13 @@ def _sparse_cross_entropy(logits: Tensor, labels: Tensor, is_grad: bool = False)
 
 def _nll_loss(logits: Tensor, labels: Tensor, weight: Tensor, reduction: str = "mean", ignore_index: int = -100) -> Any:
     weight = weight.detach().to(logits.dtype)
-    return functional.nll_loss(logits, labels.long(), weight, ignore_index=ignore_index, reduction=reduction)
+    loss = functional.nll_loss(logits, labels.long(), weight, ignore_index=ignore_index, reduction=reduction)
+    return loss, weight[labels[labels != ignore_index].long()].sum()
+
+
+def _total_weight_if_reduced(_: Arguments, outputs: list[Any]) -> list[Any]:
+    """Without a reduction, some devices leave it 0."""
+    return outputs if outputs[0].ndim == 0 else [outputs[0], None]
 
 
 def _loss(row: Api, complete: bool = True) -> Api:
@@ -199,17 +224,25 @@ def _adam(var: Tensor, m: Tensor, v: Tensor, *args: Any, use_nesterov: bool = Fa
 
 def _momentum(var: Tensor, velocity: Tensor, lr: Any, grad: Tensor, momentum: Any, **attributes: Any) -> Tensor:
     lr, momentum = optimizers.scalars(var, lr, momentum)
-    velocity = velocity * momentum + grad
-    return (var - lr * (grad + velocity * momentum if attributes.get("use_nesterov") else velocity)).to(var.dtype)
+    moved = velocity.clone() * momentum + grad
+    result = var - lr * (grad + moved * momentum if attributes.get("use_nesterov") else moved)
+    store(var, result)
+    store(velocity, moved)
+    return result.to(var.dtype)
 
 
 def _sgd(
     var: Tensor, grad: Tensor, lr: Tensor, velocity: Tensor, momentum: Tensor, first: Tensor, **attributes: Any
 ) -> Tensor:
+    """Without momentum the velocity stays as it is, and so does the mark of the first step."""
     grad = grad + attributes.get("weight_decay", 0.0) * var
-    velocity = grad.where(first > 0, velocity * momentum + grad * (1 - attributes.get("dampening", 0.0)))
-    step = grad + velocity * momentum if attributes.get("nesterov") else velocity
-    return var - lr * step.where(momentum > 0, grad)
+    moved = grad.where(first > 0, velocity.clone() * momentum + grad * (1 - attributes.get("dampening", 0.0)))
+    step = grad + moved * momentum if attributes.get("nesterov") else moved
+    result = var - lr * step.where(momentum > 0, grad)
+    store(var, result)
+    store(velocity, moved.where(momentum > 0, velocity))
+    store(first, first.masked_fill((momentum > 0) & (first > 0), 0))
+    return result
 
 
 def _adam_step(name: str, reference: Any) -> Api:
@@ -237,13 +270,21 @@ _LAYER_NORM = _norm(
     "epsilon",
     _layer_norm_settings,
 )
-_BATCH_NORM = TORCH["batch_norm"].derive(_batch_norm, canonical=only(0), constrain=non_negative(Arg(4)), mutates=True)
+_BATCH_NORM = TORCH["batch_norm"].derive(
+    _batch_norm, canonical=_saved_statistics, constrain=non_negative(Arg(4)), statistics=(3, 4)
+)
+_BATCH_NORM_WITH_RSTD = _BATCH_NORM.derive(partial(_batch_norm, saves_rstd=True))
 
 TABLE: Table = {
-    "BatchNorm": _norm(_BATCH_NORM, "is_training", _batch_norm_settings),
+    "BatchNorm": _norm(
+        either(_BATCH_NORM, _BATCH_NORM_WITH_RSTD, _IS_TRAINING, "the last output is the reciprocal of the deviation"),
+        "is_training",
+        _batch_norm_settings,
+    ),
     "LayerNorm": _LAYER_NORM,
     "LayerNormV3": _LAYER_NORM,
-    "LayerNormExt": TORCH["layer_norm"].derive(canonical=only(0)),
+    "LayerNormExt": TORCH["layer_norm"].derive(_layer_norm_ext, statistics=(1, 2)),
+    "GroupNorm": TORCH["group_norm"].derive(_group_norm, statistics=(1, 2)),
     "RmsNorm": _norm(norms.RMS_NORM, "epsilon", lambda *_: [{}], at=1),
     "SoftmaxCrossEntropyWithLogits": TORCH["cross_entropy"].derive(
         _softmax_cross_entropy, constrain=normalised(Arg(1, "labels"))
@@ -253,7 +294,12 @@ TABLE: Table = {
         "is_grad",
         lambda _, outputs: [{"is_grad": len(outputs[0].shape) == 2}],
     ),
-    "NLLLoss": _loss(TORCH["nll_loss"].derive(_nll_loss, canonical=only(0), constrain=class_targets()), complete=False),
+    "NLLLoss": _loss(
+        TORCH["nll_loss"].derive(
+            _nll_loss, canonical=_total_weight_if_reduced, statistics=(1,), constrain=class_targets()
+        ),
+        complete=False,
+    ),
     "BinaryCrossEntropy": _loss(FUNCTIONAL["binary_cross_entropy"].derive(restore=None)),
     "BCEWithLogitsLoss": _loss(
         respelled(FUNCTIONAL["binary_cross_entropy_with_logits"], "*args, posWeight as pos_weight")

@@ -44,7 +44,7 @@ _AS_MINT = """AcosExt AddExt AddScalar Addmm Arange ArgMaxExt ArgMinExt ArgSort 
     SelectExtView SortExt SplitTensor SplitTensorView SplitWithSize SplitWithSizeView Std SubExt SubScalar SumExt
     TopkExt TransposeExtView TrilExt Var ZerosLikeExt"""
 _AS_MINT_LAYERS = """AdaptiveAvgPool2DExt AvgPool2D Conv2DExt Conv2DPadding Conv3DExt ConvTranspose2D Embedding GeluExt
-    GroupNorm Hardtanh L1LossExt LeakyReLUExt LogSoftmaxExt MSELossExt MishExt SeLUExt SoftplusExt"""
+    Hardtanh L1LossExt LeakyReLUExt LogSoftmaxExt MSELossExt MishExt SeLUExt SoftplusExt"""
 
 
 def _named(prefix: str, classes: str) -> Table:

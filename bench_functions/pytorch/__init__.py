@@ -1,9 +1,9 @@
 """PyTorch's APIs. Other frameworks' rows derive from `TORCH`, which has them by bare name."""
 
 from bench_functions.api import Function, Table
-from bench_functions.pytorch import core, indexing, linalg, nn
+from bench_functions.pytorch import core, histograms, indexing, linalg, nn
 
-TORCH = nn.TABLE | core.TABLE | indexing.TABLE | linalg.TABLE
+TORCH = nn.TABLE | core.TABLE | histograms.TABLE | indexing.TABLE | linalg.TABLE
 
 OPERATORS = {
     **{name: name for name in ("abs", "add", "div", "eq", "ge", "gt", "le", "lt", "matmul", "mul", "ne", "neg")},

@@ -127,8 +127,6 @@ TABLE: Table = {
     **rows.accumulating(_SUMS),
     **rows.summing(_CHAINS),
     **rows.accumulating("bincount", constrain=constraints.non_negative(), data_shaped=True),
-    **rows.summing("histc histogramdd", steps=True),
-    **rows.summing("histogram", steps=True, constrain=constraints.ascending(Arg(1, "bins"))),
     **rows.summing("nanquantile quantile", constrain=constraints.probabilities(Arg(1, "q"))),
     **rows.ranking("_aminmax amax amin aminmax msort"),
     **rows.ranking("max median min nanmedian", canonical=canonical.ranked()),

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from bench_functions import canonical, constraints
-from bench_functions.api import Api, Kind, Table, Unsupported
-from bench_functions.arguments import Arg, at_least_single, by_channel
+from bench_functions.api import Api, Arguments, Kind, Table, Unsupported
+from bench_functions.arguments import Arg, at_least_single, by_channel, store
 from bench_functions.constraints import all_of, indices_in_range, non_negative, size_along
 from bench_functions.pytorch.nn import bag_offsets
 from bench_functions.pytorch.rows import Rows
+from bench_functions.variants import either
 
 rows = Rows(torch)
 
@@ -46,9 +47,12 @@ def batch_norm_gather_stats_with_counts(
     counts: Tensor | int = 1,
 ) -> tuple[Tensor, Tensor]:
     weights = torch.as_tensor(counts).to(mean).expand(len(mean)).unsqueeze(1)
-    weights = weights / weights.sum()
-    total = (mean * weights).sum(0)
-    variance = ((invstd**-2 - eps + (mean - total) ** 2) * weights).sum(0)
+    count = weights.sum()
+    total = (mean * weights).sum(0) / count
+    variance = ((invstd**-2 - eps + (mean - total) ** 2) * weights).sum(0) / count
+    for running, new in ((running_mean, total), (running_var, variance * count / (count - 1))):
+        if running is not None:
+            store(running, (1 - momentum) * running + momentum * new)
     return total, (variance + eps).rsqrt()
 
 
@@ -77,6 +81,21 @@ def batch_norm_backward_elemt(
     return (result * by_channel(invstd if weight is None else invstd * weight, input)).to(input.dtype)
 
 
+def _saved_statistics(_: Arguments, outputs: list[Any]) -> list[Any]:
+    """The CPU saves none without training. Further outputs are work space."""
+    return [outputs[0], *(statistic if statistic.numel() else None for statistic in outputs[1:3])]
+
+
+def _saving_statistics(row: Api) -> Api:
+    def with_variance(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        output, mean, invstd, *others = row.reference(input, *args, **kwargs)
+        variance = at_least_single(input.detach()).var(_but_channels(input), correction=0)
+        return output, mean, variance if invstd.numel() else invstd, *others
+
+    row = row.derive(canonical=_saved_statistics, statistics=(1, 2))
+    return either(row, row.derive(with_variance), lambda _: True, "the third output is the variance")
+
+
 def _adam(step: Callable[..., None]) -> Api:
     def reference(*args: Any, **kwargs: Any) -> None:
         if len(args) != 6:
@@ -93,7 +112,8 @@ def _adam(step: Callable[..., None]) -> Api:
 
 
 _TABLE_ROWS = indices_in_range(Arg(1, "indices"), size_along(0, Arg(0, "weight")))
-_FIRST = canonical.only(0)  # the saved statistics differ by device in dtype, shape and meaning
+_BATCH_NORM: dict[str, Any] = {"mutates": True, "constrain": non_negative(Arg(4, "running_var"))}
+_SAVING = rows.normalising("_batch_norm_impl_index _native_batch_norm_legit native_batch_norm", **_BATCH_NORM)
 _COUNTS = all_of(non_negative(Arg(2, "invstd")), constraints.within(Arg(7, "counts"), 1))
 
 TABLE: Table = {
@@ -107,14 +127,10 @@ TABLE: Table = {
     **rows.accumulating(
         "embedding_bag",
         constrain=all_of(_TABLE_ROWS, bag_offsets(Arg(1, "indices"), Arg(7, "include_last_offset"))),
-        canonical=_FIRST,
+        canonical=canonical.only(0),  # the others are tables for the backward pass, which some devices leave empty
     ),
-    **rows.normalising(
-        "_batch_norm_impl_index _native_batch_norm_legit batch_norm instance_norm native_batch_norm",
-        mutates=True,
-        constrain=non_negative(Arg(4, "running_var")),
-        canonical=_FIRST,
-    ),
+    **rows.normalising("batch_norm instance_norm", **_BATCH_NORM),
+    **{name: _saving_statistics(row) for name, row in _SAVING.items()},
     **rows.normalising("native_group_norm native_layer_norm", statistics=(1, 2)),
     **rows.accumulating("_convolution convolution", autocast=True),
     **rows.summing("gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell", autocast=True),

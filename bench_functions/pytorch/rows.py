@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from bench_functions.api import Api, Kind, Table
+from bench_functions.corrections import corrected
 
 
 class Rows:
@@ -22,7 +23,7 @@ class Rows:
 
     def __call__(self, names: str, kind: Kind, **facts: Any) -> Table:
         return {
-            name: Api(getattr(namespace, name), kind, **facts)
+            name: corrected(name, Api(getattr(namespace, name), kind, **facts))
             for name in names.split()
             for namespace in reversed(self.namespaces)
             if callable(getattr(namespace, name, None))

@@ -7,9 +7,22 @@ import torch
 from torch.nn import functional
 
 from bench_functions import constraints
-from bench_functions.api import Api, Kind, Table
+from bench_functions.adapters import wrapped
+from bench_functions.api import Api, Function, Kind, Table
 from bench_functions.arguments import INPUT
-from bench_functions.pytorch import OPERATORS, TORCH, batched, indexing, layers, linalg, namesakes, nn, recurrent
+from bench_functions.corrections import CORRECTED, corrected
+from bench_functions.pytorch import (
+    OPERATORS,
+    TORCH,
+    batched,
+    histograms,
+    indexing,
+    layers,
+    linalg,
+    namesakes,
+    nn,
+    recurrent,
+)
 
 # Operators that libraries call through `torch.ops.aten`, where they have the signature of the function.
 _ATEN = """abs add addmm amax baddbmm bmm cat clamp clone convolution cos cumsum div embedding eq exp gather ge gt
@@ -21,10 +34,12 @@ def _bound(namespace: Any, rows: Table) -> Table:
     """The rows that a namespace has, with their in-place forms."""
     table = {}
     for name, row in rows.items():
+        plain = row.derive(restore=None) if name in CORRECTED else row  # each spelling gets readings of its own
         if callable(function := getattr(namespace, name, None)):
-            table[name] = row if function is row.reference else row.derive(function)
+            is_ready = function is row.reference or name in histograms.TABLE
+            table[name] = row if is_ready else corrected(name, plain.derive(function))
         if function := getattr(namespace, f"{name}_", None):
-            table[f"{name}_"] = row.derive(function, mutates=True, autocast=False)
+            table[f"{name}_"] = corrected(name, plain.derive(function, mutates=True, autocast=False))
         if function := getattr(namespace, f"{name}_copy", None):
             table.setdefault(f"{name}_copy", row.derive(function))
     return table
@@ -39,17 +54,31 @@ def _operators() -> Table:
     return rows
 
 
+def _on_lists(method: Function) -> Function:
+    """An argument that is no list is the same for every tensor."""
+
+    def reference(*args: Any, **kwargs: Any) -> list[Any]:
+        given = (*args, *kwargs.values())
+        columns = (value if isinstance(value, (tuple, list)) else [value] * len(given[0]) for value in given)
+        return [method(*row) for row in zip(*columns, strict=True)]
+
+    return reference
+
+
 def _foreach() -> Table:
     known = TORCH | {"copy": TORCH["copy_"], "zero": TORCH["zero_"]}
     rows = {}
-    for name in vars(torch):
-        if name.startswith("_foreach_") and (row := known.get(name.removeprefix("_foreach_").rstrip("_"))):
-            rows[name] = row.derive(restore=None, canonical=None, mutates=name.endswith("_"))
+    for name in [name for name in vars(torch) if name.startswith("_foreach_")]:
+        method = name.removeprefix("_foreach_")
+        if method.rstrip("_") in CORRECTED:
+            rows[name] = wrapped(_METHODS[method], _on_lists)
+        elif row := known.get(method.rstrip("_")):
+            rows[name] = row.derive(getattr(torch, name), restore=None, canonical=None, mutates=name.endswith("_"))
     return rows
 
 
 def _functions() -> Table:
-    table = _bound(torch, TORCH | _foreach()) | layers.TABLE | recurrent.TABLE
+    table = _bound(torch, TORCH) | _foreach() | layers.TABLE | recurrent.TABLE
     table["svd"] = linalg.with_fixed_signs(table["svd"])
     for space, rows in (("linalg", linalg.LINALG), ("fft", linalg.FFT), ("special", linalg.SPECIAL)):
         for name, row in rows.items():
@@ -80,10 +109,11 @@ def _methods() -> Table:
     return table | {"numpy": Api(lambda tensor, force=False: tensor.detach(), Kind.EXACT, path=_as_array)}
 
 
+_METHODS = _methods()
 _FUNCTIONS = _functions()
 _BY_PREFIX = {
     "Torch": _FUNCTIONS,
-    "Tensor": _methods(),
+    "Tensor": _METHODS,
     "Functional": _bound(functional, nn.TABLE) | nn.TABLE,
     "Aten": {name: _FUNCTIONS[name] for name in _ATEN.split()} | {"index": indexing.ATEN_INDEX},
     "VF": {name: row for name, row in _FUNCTIONS.items() if name.startswith(("gru", "lstm", "rnn_"))},

@@ -17,8 +17,8 @@ from bench_functions.random_apis.significance import (
     rate_differs,
     resolution,
 )
+from bench_functions.special import SELU_LIMIT
 
-SELU_LIMIT = 1.7580993408473766  # what alpha dropout sets a dropped element to, negated
 _RATE, _TRAINING = Arg(1, "p", default=0.5), Arg(2, "training", "train", default=True)
 
 

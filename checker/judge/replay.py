@@ -101,6 +101,8 @@ class Replay:
                 )
             outputs = self._execution.forward()
             judges_state = self._writes and self.session.device.environment.framework == trial.framework
+            # MindSpore updates a packed copy of a view. A model's state is in Parameters, which are never views.
+            judges_state &= not (trial.framework == "mindspore" and self.variation.probe == "layout")
             return Outcome(outputs, state=self._execution.arguments_after() if judges_state else [])
 
     def _run_backward(self) -> Gradients:

@@ -3,28 +3,12 @@
 import pytest
 import torch
 
-from bench_functions.api import Arguments, Kind
+from bench_functions.api import Kind
 from bench_functions.catalogue import table
-from checker.judge.confirm import JudgeTask
-from checker.judge.session import Session
-from checker.judge.verdict import decide
-from checker.options import Options
 from checker.records import Status
-from tests.catalogue.samples import bare, calls_by_bare_name, cases_in_memory, record_of, usual_calls
+from tests.catalogue.samples import bare, calls_by_bare_name, record_of, usual_calls
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-@pytest.fixture
-def judge():
-    def run(framework, name, arguments, outputs, incoming, gradients):
-        if name.startswith("Primitive."):  # msprobe loses its attributes
-            arguments = Arguments(arguments.args)
-        task = JudgeTask(case_of(framework, name, arguments, outputs, incoming, gradients), Options(), None)
-        return decide(task.run(Session(task, None)), bool(gradients))
-
-    with cases_in_memory() as case_of:
-        yield run
 
 
 def spoilt(value):

@@ -169,6 +169,7 @@ def on_device(name, args, attributes):
 def agrees(row, arguments, outputs):
     if row.randomness and row.randomness.applies(arguments):
         return row.randomness.forward(Draw(arguments, outputs)) is None
+    arguments = arguments.with_tensors([tensor.clone() for tensor in arguments.tensors])  # it may update them
     sides = list(tensors(row.reference(*arguments.args, **arguments.kwargs))), outputs
     expected, tested = (row.canonical(arguments, side) if row.canonical else side for side in sides)
     pairs = [(a, b) for a, b in zip(expected, tested, strict=not row.canonical) if a is not None]
