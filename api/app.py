@@ -13,22 +13,23 @@ from starlette.requests import ClientDisconnect
 
 from checker import __version__
 from checker.errors import ApicheckError, LimitError, OutputError
-from checker.options import STANDARDS, TARGETS
+from checker.options import TARGETS
 from checker.reports.pages import render
 from checker.reports.text import one_line
 
 from . import metrics
-from .guards import Guard
-from .routes import router
+from .guards import Access, Guard
+from .routes import TOKEN, router
 from .scheduler import Scheduler
 from .uploads import free_space
+from .wording import for_clients
 
 log = logging.getLogger("apicheck")
 
 _PAGE_POLICY = "default-src 'self'; style-src 'unsafe-inline'; img-src data:; form-action 'none'"
 
 
-def create_app(jobs: Scheduler, token: str | None) -> FastAPI:
+def create_app(jobs: Scheduler, access: Access) -> FastAPI:
     settings = jobs.settings
     app = FastAPIOffline(
         title="apicheck",
@@ -41,13 +42,13 @@ def create_app(jobs: Scheduler, token: str | None) -> FastAPI:
     app.state.arriving = set()
     app.include_router(router)
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
-    app.add_middleware(Guard, token=token)
+    app.add_middleware(Guard, access=access)
     app.add_middleware(metrics.RequestTimer)
     for error in (ApicheckError, RequestValidationError, OSError, ClientDisconnect):
         app.add_exception_handler(error, _refuse)
     page = render(
         "service.html",
-        standards=STANDARDS,
+        token_hint=access.where,
         targets=TARGETS,
         has_dump_root=settings.dump_root is not None,
         max_upload=settings.max_upload,
@@ -62,7 +63,9 @@ def create_app(jobs: Scheduler, token: str | None) -> FastAPI:
         """Answers once the workers are ready. Needs no token."""
         return {"status": "ok", "version": __version__}
 
-    @app.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
+    @app.get(
+        "/metrics", response_class=Response, dependencies=[TOKEN], responses={200: {"content": {"text/plain": {}}}}
+    )
     async def show_metrics() -> Response:
         """In Prometheus's text format."""
         for state in ("queued", "running"):
@@ -85,4 +88,4 @@ async def _refuse(request: Request, error: Exception) -> JSONResponse:
         status, detail = 507, f"the service could not write to its disk, which may be full: {error}"
     detail = one_line(detail)
     log.info("%s %s refused with %d: %s", request.method, one_line(request.url.path), status, detail[:500])
-    return JSONResponse({"detail": detail}, status)
+    return JSONResponse({"detail": for_clients(detail, request.app.state.scheduler.settings.data_dir)}, status)

@@ -1,8 +1,10 @@
 """Who may talk to the service, and which paths and devices a request may name."""
 
 import ipaddress
+import os
 import re
 import secrets
+from dataclasses import dataclass
 from pathlib import Path
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -14,6 +16,8 @@ from checker.options import Options
 
 # The pages hold no data, and /shared checks a key of its own.
 _NEEDS_NO_TOKEN = re.compile(r"/(health|docs|openapi\.json|(static|static-offline-docs|shared)/.*)?")
+# A proxy passes on everyone's requests under its own user.
+_PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
 _HOST = re.compile(r"\[([^\]]*)\](?::\d+)?|([^:]*)(?::\d+)?")
 
 
@@ -28,12 +32,19 @@ def same_secret(given: str, secret: str) -> bool:
     return secrets.compare_digest(given.encode(), secret.encode())
 
 
-class Guard:
-    """With a token, asks for it. Without one, keeps out other web sites that a local browser has open."""
+@dataclass(frozen=True)
+class Access:
+    token: str
+    where: str  # tells a client that has none how to get it
+    trusts_owner: bool = False  # the server's own user and root need no token
 
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
+
+class Guard:
+    """Asks for the token. Where the owner needs none, keeps out other web sites that the owner's browser has open."""
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
         self.app = app
-        self.token = token
+        self.access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_guarded(message: Message) -> None:
@@ -44,20 +55,24 @@ class Guard:
                 headers["Referrer-Policy"] = "same-origin"
             await send(message)
 
-        refusal = self._refusal(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
+        refusal = self._refusal(scope) if scope["type"] == "http" else None
         await (refusal or self.app)(scope, receive, send_guarded)
 
-    def _refusal(self, path: str, headers: Headers) -> Response | None:
-        if self.token:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            if _NEEDS_NO_TOKEN.fullmatch(path) or (scheme.lower() == "bearer" and same_secret(given, self.token)):
+    def _refusal(self, scope: Scope) -> Response | None:
+        headers = Headers(scope=scope)
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and same_secret(given, self.access.token):
+            return None
+        is_owner = scope["state"].get("owner") in (0, os.geteuid())
+        if not (self.access.trusts_owner and is_owner) or any(name in headers for name in _PROXY_HEADERS):
+            if _NEEDS_NO_TOKEN.fullmatch(scope["path"]):
                 return None
-            detail = "send the service's token in the header 'Authorization: Bearer <token>'"
+            detail = f"send the service's token in the header 'Authorization: Bearer <token>'. {self.access.where}"
             return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": "Bearer"})
         host = headers.get("host", "")
         match = _HOST.fullmatch(host)
         if not (match and is_loopback(match[1] or match[2] or "")):  # a name that was rebound to 127.0.0.1
-            return JSONResponse({"detail": "without APICHECK_TOKEN the service answers only to localhost"}, 403)
+            return JSONResponse({"detail": "without its token the service answers only to localhost"}, 403)
         if headers.get("origin", f"http://{host}") != f"http://{host}":
             return JSONResponse({"detail": "requests from other web sites are refused"}, 403)
         return None

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import signal
 import sys
 import threading
 import traceback
@@ -57,7 +58,7 @@ class BorrowedPool(WorkerPool):
 
 def _end_with_server() -> None:
     os.read(0, 1)
-    os._exit(1)
+    os.killpg(0, signal.SIGKILL)  # this process leads its group
 
 
 def main() -> None:

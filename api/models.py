@@ -24,6 +24,7 @@ class Submission(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     kind: JobKind = "check"
+    label: str = Field("", max_length=200, description="Any text that tells this job from others")
     path: list[str] = Field(
         [], max_length=2, description="A dump under --dump-root, in place of an upload. To compare: target, then golden"
     )
@@ -41,7 +42,7 @@ class Submission(BaseModel):
 
     def options(self) -> dict[str, Any]:
         """The options that differ from their defaults, checked."""
-        chosen = self.model_dump(exclude={"kind", "path"}, exclude_defaults=True)
+        chosen = self.model_dump(exclude={"kind", "label", "path"}, exclude_defaults=True)
         Options(**chosen)
         if unused := chosen.keys() - _OPTIONS_OF_KIND.get(self.kind, chosen):
             raise OptionError(f"a job of kind {self.kind} takes no {', '.join(sorted(unused))}")
@@ -58,6 +59,7 @@ class Progress(BaseModel):
 class JobResult(BaseModel):
     exit_status: int = Field(description="As on the command line: 0 nothing found, 1 found, 2 no verdict")
     verdict: str = Field(default="", description="The same in a sentence, which also names any internal error")
+    unmatched: list[str] = Field([], description="The globs of `include` and `exclude` that match no call")
     counts: dict[str, int] = Field({}, description="Calls by status")
     tested: str = Field(default="", description="The device and versions that a check ran on")
     files: list[str] = Field(description="What can be fetched at /jobs/{id}/{name}")
@@ -67,6 +69,7 @@ class Job(BaseModel):
     id: str
     state: JobState = "queued"
     kind: JobKind
+    label: str = ""
     dumps: list[str] = Field(description="The uploaded files' names, or the paths under --dump-root")
     uploaded: bool
     options: dict[str, Any]

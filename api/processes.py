@@ -5,13 +5,16 @@ that borrows the server's workers. Stopping a job is killing that process.
 """
 
 import asyncio
+import os
 import pickle
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -82,9 +85,15 @@ class _JobProcess:
     def reusable(self) -> bool:
         return self.child.poll() is None and psutil.Process(self.child.pid).memory_info().rss < _MOST_IDLE_MEMORY
 
+    def stop(self) -> None:
+        """With its process group, which may hold a graph's layout program."""
+        if self.child.returncode is None:  # after that its number may be another's
+            with suppress(ProcessLookupError):
+                os.killpg(self.child.pid, signal.SIGKILL)
+
     def kill(self) -> None:
         with self.child:  # closes the pipe and waits
-            self.child.kill()
+            self.stop()
 
 
 class JobProcesses:
@@ -107,7 +116,7 @@ class JobProcesses:
             if not isinstance(outcome, ProcessDied) and process.reusable and len(self._idle) < _MOST_IDLE:
                 self._idle.append(process)
             else:
-                process.child.kill()  # its thread then sees the end of the connection, and withdraws its cases
+                process.stop()  # its thread then sees the end of the connection, and withdraws its cases
                 self._idle = self._idle or [_JobProcess(self._store_lock)]
                 await asyncio.to_thread(_clear_away, process, order)
         if isinstance(outcome, Exception):

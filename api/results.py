@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 REPRO_ZIP = "repro.zip"
@@ -24,7 +25,17 @@ def file_names(results: Path) -> list[str]:
     aliased = {path: alias for alias, pattern in _ALIASES.items() for path in results.glob(pattern)}
     paths = (path for path in results.iterdir() if path.is_file() and path.suffix != ".jsonl")
     names = [aliased.get(path, path.name) for path in paths if not path.name.startswith(".")]
-    return sorted([*names, REPRO_ZIP] if "details.csv" in names else names)
+    return sorted([*names, REPRO_ZIP] if any(results.glob("repro/*")) else names)
+
+
+def remove_reports(results: Path) -> None:
+    """Keeps the journal and the folder's marker, from which `apicheck run --resume` can still finish the job."""
+    for path in results.glob("[!.]*"):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        elif path.suffix != ".jsonl":
+            with suppress(OSError):
+                path.unlink()
 
 
 def find_file(results: Path, name: str) -> Path | None:

@@ -6,10 +6,11 @@ from contextlib import suppress
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request, Response
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, HTMLResponse
 from fastapi.security import HTTPBearer
 
 from checker.errors import InputError
+from checker.reports.pages import render
 
 from .guards import same_secret
 from .models import Job, Problem, Submission
@@ -58,7 +59,8 @@ Jobs = Annotated[Scheduler, Depends(_scheduler)]
 JobId = Annotated[str, Path(alias="id")]
 
 # The guard checks the token; declaring it here gives the API docs their Authorize button.
-router = APIRouter(dependencies=[Depends(HTTPBearer(auto_error=False))], responses=_problems(401, 403, 422))
+TOKEN = Depends(HTTPBearer(auto_error=False))
+router = APIRouter(dependencies=[TOKEN], responses=_problems(401, 403, 422))
 
 
 def _job(jobs: Scheduler, job_id: str) -> Job:
@@ -81,7 +83,9 @@ async def submit_job(request: Request, response: Response, query: Annotated[Subm
         uploads = await receive_dumps(request, folder / "upload", jobs.settings.max_upload)
         dumps = _dumps(query, uploads)
         key = secrets.token_urlsafe(16)
-        job = Job(id=job_id, kind=query.kind, dumps=dumps, uploaded=bool(uploads), options=options, key=key)
+        job = Job(
+            id=job_id, kind=query.kind, label=query.label, dumps=dumps, uploaded=bool(uploads), options=options, key=key
+        )
         await jobs.submit(job)
     except Exception:
         with suppress(OSError):
@@ -159,8 +163,11 @@ async def get_file(
 
 
 @router.get("/shared/{id}/{key}/{name:path}", include_in_schema=False)
-async def get_shared_file(job_id: JobId, key: str, name: str, jobs: Jobs) -> FileResponse:
+async def get_shared_file(request: Request, job_id: JobId, key: str, name: str, jobs: Jobs) -> Response:
     """A browser sends no bearer token when it follows a link."""
-    if not same_secret(key, _job(jobs, job_id).key):
-        raise HTTPException(404, "there is no such job")
-    return await get_file(job_id, name, jobs)
+    job = jobs.get(job_id)
+    if job and same_secret(key, job.key):
+        return await get_file(job_id, name, jobs)
+    if "text/html" in request.headers.get("accept", ""):
+        return HTMLResponse(render("gone.html"), 404)
+    raise HTTPException(404, "there is no such job")

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import shutil
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,9 +16,11 @@ from . import metrics
 from .guards import device_within, dump_under
 from .models import Job, JobResult, JobState, Progress, now
 from .processes import JobProcesses, ProcessDied
+from .results import remove_reports
 from .settings import Settings
 from .store import Store
 from .uploads import FIELDS
+from .wording import for_clients
 from .work import Order
 
 log = logging.getLogger("apicheck")
@@ -173,8 +174,7 @@ class Scheduler:
             if not entry.alone:
                 entry.alone = True
                 return
-            # What the job wrote is of no use now, and the other jobs need the room.
-            await asyncio.to_thread(shutil.rmtree, self.store.folder(job.id) / "results", ignore_errors=True)
+            await asyncio.to_thread(remove_reports, self.store.folder(job.id) / "results")  # others need the room
             self._end(entry, "failed", f"the service could not write the results; is its disk full? {error}")
         except ApicheckError as error:
             self._end(entry, "failed", str(error))
@@ -192,11 +192,14 @@ class Scheduler:
             dumps = [dump_under(self.settings.dump_root, name) for name in job.dumps]
         device = device_within(self.settings.device, job.options.get("device", "auto"))
         options: dict[str, Any] = {**job.options, "device": device}
-        return Order(action, dumps, options, folder, self.settings.max_unpacked)
+        return Order(
+            action, dumps, options, folder, self.settings.max_unpacked, job.dumps, job.label or f"job {job.id}"
+        )
 
     def _end(self, entry: _Entry, state: JobState, error: str | None = None) -> None:
         job = entry.job
-        job.state, job.error, job.finished = state, error and one_line(error), now()
+        job.state, job.finished = state, now()
+        job.error = error and for_clients(one_line(error), self.settings.data_dir)
         seconds = (job.finished - job.created).total_seconds()
         metrics.FINISHED.labels(job.kind, state).inc()
         metrics.JOB_SECONDS.observe(seconds)

@@ -8,6 +8,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from importlib.util import find_spec
+from pathlib import Path
 
 import uvicorn
 
@@ -15,7 +16,8 @@ from checker.errors import DeviceError, OptionError
 from checker.workers.pool import WorkerPool
 
 from .app import create_app
-from .guards import is_loopback
+from .connections import Connection
+from .guards import Access, is_loopback
 from .processes import JobProcesses
 from .scheduler import Scheduler
 from .settings import Settings
@@ -40,8 +42,7 @@ def serve(settings: Settings) -> None:
     ):
         _warm(pool, settings)
         host, port = listener.getsockname()[:2]
-        token = settings.token or (None if is_loopback(host) else _generated_token(settings))
-        server = _Server(Scheduler(settings, store, processes), token)
+        server = _Server(Scheduler(settings, store, processes), _access(settings, host))
         print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
         server.run([listener])
     log.info("stopped; unfinished jobs resume at the next start")
@@ -76,22 +77,36 @@ def _warm(pool: WorkerPool, settings: Settings) -> None:
         log.warning("jobs will fail on %s", problem)
 
 
-def _generated_token(settings: Settings) -> str:
-    """Kept, so that clients go on working after a restart."""
+def _access(settings: Settings, host: str) -> Access:
+    if settings.token:
+        return Access(settings.token, "It is the value of APICHECK_TOKEN with which the service was started.")
     path = settings.data_dir / "token"
-    if not (path.exists() and path.stat().st_size):
-        path.touch(mode=0o600)
-        path.write_text(secrets.token_urlsafe(32))
-    token = path.read_text().strip()
+    token = _generated_token(path)
+    if is_loopback(host):  # not printed, since others may be able to read the log
+        print(f"Other users of this host need the token in {path}")
+        return Access(token, f"The user who started the service finds it in {path}.", trusts_owner=True)
     print(f"Token: {token}\nSend it as 'Authorization: Bearer <token>', or choose your own in APICHECK_TOKEN.")
+    return Access(token, "The service printed it at its start, and keeps it in the file `token` of its data folder.")
+
+
+def _generated_token(path: Path) -> str:
+    """Kept, so that clients go on working after a restart."""
+    token = secrets.token_urlsafe(32)
+    try:
+        path.touch(mode=0o600)
+        if kept := path.read_text().strip():
+            return kept
+        path.write_text(token)
+    except OSError as error:  # on a full disk the service must still start, so that jobs can be deleted
+        log.warning("cannot keep the token in %s: %s", path, error.strerror)
     return token
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, jobs: Scheduler, token: str | None) -> None:
-        app = create_app(jobs, token)
+    def __init__(self, jobs: Scheduler, access: Access) -> None:
+        app, patience = create_app(jobs, access), 2 * SHUTDOWN_SECONDS
         super().__init__(
-            uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=SHUTDOWN_SECONDS)
+            uvicorn.Config(app, http=Connection, log_config=None, access_log=False, timeout_graceful_shutdown=patience)
         )
         self.jobs = jobs
 
@@ -103,4 +118,10 @@ class _Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await self.jobs.stop()
+        asyncio.get_running_loop().call_later(SHUTDOWN_SECONDS, self._hang_up)
         await super().shutdown(sockets)
+
+    def _hang_up(self) -> None:
+        """A request then ends as if its client had left. uvicorn would cancel it, and log that as a fault."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

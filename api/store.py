@@ -9,6 +9,7 @@ import shutil
 import sqlite3
 import threading
 import time
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -39,7 +40,7 @@ class Store:
             self.lock = self._lock_folder()  # job processes inherit it, so no job ever has two writers
             self._writer = sqlite3.connect(root / "jobs.sqlite", isolation_level=None, check_same_thread=False)
             self._prepare()
-            self._reader = sqlite3.connect(root / "jobs.sqlite", isolation_level=None)
+            self._reader = sqlite3.connect(f"{(root / 'jobs.sqlite').absolute().as_uri()}?mode=ro", uri=True)
         except (OSError, sqlite3.Error) as error:
             raise OutputError(f"cannot keep jobs in {root}: {error}") from None
 
@@ -65,15 +66,25 @@ class Store:
         self._writer.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA wal_autocheckpoint=32;")
         if version == 0:
             self._writer.executescript(_SCHEMA)
+        self._checkpoint()
         for folder in self.root.glob("incoming/*"):
             # An upload is named here from its first byte until it has a row, so only such folders are ever swept.
             if not self._writer.execute("SELECT 1 FROM jobs WHERE id = ?", (folder.name,)).fetchone():
                 shutil.rmtree(self.folder(folder.name), ignore_errors=True)
             folder.unlink()
 
+    def _checkpoint(self) -> None:
+        """Copies the log into the database, after which writes reuse the log's space."""
+        with suppress(sqlite3.Error):
+            self._writer.execute("PRAGMA wal_checkpoint(FULL)")
+
     def close(self) -> None:
-        self._reader.close()
+        """The reader goes last, so SQLite leaves its log's files. On a full disk it could not make them anew."""
+        self._checkpoint()
+        with suppress(sqlite3.Error):
+            self._reader.execute("PRAGMA user_version").fetchall()  # it counts only once it has read
         self._writer.close()
+        self._reader.close()
         os.close(self.lock)
 
     def folder(self, job_id: str) -> Path:

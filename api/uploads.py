@@ -16,6 +16,7 @@ from checker.errors import InputError, LimitError
 
 FIELDS = ("file", "golden")
 STALL_SECONDS = 60
+_NO_NAME = "dump"
 _LONGEST_NAME = 60  # characters of up to four bytes each, within a file name's 255 bytes
 
 
@@ -34,7 +35,7 @@ async def receive_dumps(request: Request, folder: Path, limit: int) -> dict[str,
         if content_type.lower() != b"multipart/form-data":
             async for chunk in chunks:
                 if not parts.names:
-                    parts.begin("file", "dump")
+                    parts.begin("file", _NO_NAME)
                 await asyncio.to_thread(parts.file.write, chunk)
             return parts.names
         try:
@@ -46,7 +47,8 @@ async def receive_dumps(request: Request, folder: Path, limit: int) -> dict[str,
         if parts.names and not parts.complete:
             raise InputError("the multipart body is cut short")
     # Forms, that of the API docs among them, also send the fields that were left empty.
-    return {field: name for field, name in parts.names.items() if (folder / field / name).stat().st_size}
+    sizes = {field: (folder / field / name).stat().st_size for field, name in parts.names.items()}
+    return {field: name for field, name in parts.names.items() if sizes[field] or name != _NO_NAME}
 
 
 async def _chunks(request: Request, folder: Path, limit: int) -> AsyncIterator[bytes]:
@@ -87,7 +89,10 @@ class _Parts:
                 "options go in the query"
             )
         plain = re.sub(r"[^\w.+-]", "_", re.split(r"[/\\]", filename)[-1])
-        self.names[field] = plain[-_LONGEST_NAME:].lstrip(".") or "dump"
+        if len(plain) > _LONGEST_NAME:
+            half = (_LONGEST_NAME - 3) // 2
+            plain = f"{plain[:half]}...{plain[-half:]}"
+        self.names[field] = plain.lstrip(".") or _NO_NAME
         (self.folder / field).mkdir(parents=True)
         self.file = self.open_files.enter_context((self.folder / field / self.names[field]).open("wb"))
 

@@ -2,21 +2,24 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from checker.analysis.conclusion import Conclusion
 from checker.dump.archives import archive_kind, unpack
+from checker.dump.model import Dump
 from checker.dump.sources import open_dumps
 from checker.errors import ApicheckError, ResumeError
 from checker.pipeline import check
-from checker.reports.folder import SUMMARY
+from checker.reports.folder import SUMMARY, writing
 from checker.reports.summary import summarise
 from checker.workers.pool import WorkerPool
 
 from .results import file_names, sync
+from .wording import without_flags
 
 # A real dump.json shrinks some 15 times and tensors hardly at all; a file of zeros shrinks 1,000 times.
 MAX_RATIO = 300
@@ -30,6 +33,8 @@ class Order:
     options: dict[str, Any]
     folder: Path  # the job's: nothing is written elsewhere
     max_unpacked: int
+    names: Sequence[str] = ()  # of the dumps, as the client gave them
+    title: str = ""  # of the job
 
     @property
     def scratch(self) -> Path:
@@ -46,14 +51,18 @@ def carry_out(order: Order, pool: WorkerPool, on_progress: Callable[[int, int], 
                 with open_dumps(dump, max_unpacked=_unpacked_limit(sent, order)) as opened:
                     calls += sum(len(each.calls) for each in opened)
             return {"calls": calls}
-        if (results / SUMMARY).exists():  # the server was killed before it could record the job's end
-            shutil.rmtree(results)
         if order.action == "check":
             outcome = _check(dumps[0], results, pool=pool, on_progress=on_progress, **order.options)
         else:
-            outcome = {"exit_status": int(_analyse(order, dumps, results, pool))}
+            if (results / SUMMARY).exists():  # the server was killed before it could record the job's end
+                shutil.rmtree(results)
+            with _opened(order, dumps) as opened:
+                conclusion = _analyse(order, opened, results, pool)
+            outcome = {"exit_status": int(conclusion.found), "verdict": conclusion.verdict}
+    with writing(results / "report.html") as file:
+        file.write(without_flags((results / "report.html").read_text("utf-8")))
     sync(*results.iterdir(), results)
-    return {**outcome, "files": file_names(results)}
+    return {**outcome, "verdict": without_flags(str(outcome["verdict"])), "files": file_names(results)}
 
 
 def _check(dump: Path, results: Path, **arguments: Any) -> dict[str, Any]:
@@ -63,22 +72,38 @@ def _check(dump: Path, results: Path, **arguments: Any) -> dict[str, Any]:
         shutil.rmtree(results)
         run = check(dump, results, **arguments)
     summary = summarise(run)
-    counts = {status.value: calls for status, calls in summary.counts.items()}
-    return {"exit_status": summary.exit_status, "verdict": summary.verdict, "counts": counts, "tested": summary.device}
+    return {
+        "exit_status": summary.exit_status,
+        "verdict": summary.verdict,
+        "unmatched": run.unmatched,
+        "counts": {status.value: calls for status, calls in summary.counts.items()},
+        "tested": summary.device,
+    }
 
 
-def _analyse(order: Order, dumps: list[Path], results: Path, pool: WorkerPool) -> bool:
+def _analyse(order: Order, dumps: list[list[Dump]], results: Path, pool: WorkerPool) -> Conclusion:
     if order.action == "overflow":
         from checker.analysis.overflow import find_overflow
 
-        return find_overflow(dumps[0], results, pool=pool, **order.options).found
+        return find_overflow(dumps[0], results, pool=pool, **order.options)
     if order.action == "compare":
         from checker.analysis.compare import compare
 
-        return compare(dumps[0], dumps[1], results).found
+        return compare(dumps[0], dumps[1], results)
     from checker.analysis.graph import draw_graph
 
-    return draw_graph(dumps[0], results).found
+    return draw_graph(dumps[0], results)
+
+
+@contextmanager
+def _opened(order: Order, paths: list[Path]) -> Iterator[list[list[Dump]]]:
+    """Named for the report as the client knows them."""
+    with ExitStack() as stack:
+        opened = [stack.enter_context(open_dumps(path)) for path in paths]
+        for dumps, name in zip(opened, order.names, strict=True):
+            for dump in dumps:
+                dump.source = f"{name} ({order.title})"
+        yield opened
 
 
 def _unpacked_limit(dump: Path, order: Order) -> int:

@@ -105,8 +105,9 @@ def conclude(
     table: Path,
     plots: Iterable[Plot],
     axis: str,
+    sources: dict[str, str],
 ) -> Conclusion:
-    """Writes report.html and summary.json beside the table."""
+    """Writes report.html and summary.json beside the table. `sources` names each dump by its role."""
     folder, stored = table.parent, [asdict(finding) for finding in findings]
     details = {"first": stored[0] if stored else None, "others": stored[1:], "notes": notes, **counts}
     page = {
@@ -115,6 +116,7 @@ def conclude(
         "table": table.name,
         "plots": islice(plots, _MOST_PLOTS),
         "axis": axis,
+        "sources": sources,
     }
     write_answer(folder, command, timestamp, bool(findings), verdict, details, "analysis.html", **page)
     lines = [verdict]

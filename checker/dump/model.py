@@ -115,6 +115,7 @@ class Dump:
     calls: list[Call]  # API calls, in the order of their first record
     modules: list[Call]  # module calls and parameter gradients
     is_own: bool = False  # `checker.record` wrote it
+    source: str = ""  # the file, folder or archive that the user named
 
 
 def tensor_specs(value: Value) -> list[TensorSpec]:

@@ -38,7 +38,14 @@ def open_dumps(
     if isinstance(path, list):
         yield path
         return
-    path = Path(path)
+    with _open(Path(path), scratch, max_unpacked) as dumps:
+        for dump in dumps:
+            dump.source = printable(os.fspath(path))
+        yield dumps
+
+
+@contextmanager
+def _open(path: Path, scratch: str | Path | None, max_unpacked: int) -> Iterator[list[Dump]]:
     if not os.path.exists(path):
         raise InputError(f"{path} does not exist")
     if path.is_dir():

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from checker.dump.files import TENSOR_FOLDER
 from checker.records import CaseResult, Row, Run, SkipReason, Status
 from checker.reports.baseline import apply_baseline, read_baseline
 from checker.reports.finding import Finding
@@ -102,6 +103,10 @@ class Summary:
                 f"only {self.coverage_text} of the selected calls were judged, "
                 f"under the {least * 100:g}% of --min-coverage."
             )
+            for skip in self.skips:
+                if (skip.reason, skip.direction) == (SkipReason.MISSING_TENSOR, "both"):
+                    calls = count(skip.calls, "call")
+                    gaps.append(f"the tensor files of {calls} are missing from {TENSOR_FOLDER}/, or unreadable.")
         return gaps
 
     @property
@@ -136,6 +141,8 @@ class Summary:
     def device(self) -> str:
         """What was tested, in a sentence."""
         environment = self.run.environment
+        if environment is None and not self.judged:
+            return "No call was judged, and no device was run."
         if environment is None or (self.judged and not self.replayed):
             return f"Judged the outputs recorded in the dump; no device was run ({_versions(self.run.bench_versions)})."
         versions = _versions({**self.run.bench_versions, **environment.versions})

@@ -80,9 +80,11 @@ class Server(httpx.Client):
 
 
 @contextmanager
-def serving(data, *options, prefix=(), apicheck=APICHECK, **environment):
+def serving(data, *options, prefix=(), apicheck=APICHECK, log=None, **environment):
     command = [*prefix, *apicheck, "serve", "--port", "0", "--data-dir", data, "--workers", "2", *options]
-    with subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, env=os.environ | environment, stdout=subprocess.PIPE, stderr=log, text=True
+    ) as process:
         try:
             printed = ""
             while not (url := re.search(r"Serving on (\S+)", printed)):

@@ -56,6 +56,7 @@ def test_bad_bodies_are_refused_at_once_and_leave_nothing(server, home, small):
     for status, named, request in [
         (422, "one dump", {}),
         (422, "cut short", {"content": dump[:-20]}),
+        (422, "it is empty", {"files": {"file": ("dump.json", b"")}}),
         (422, "not a dump", {"content": b"hello"}),
         (422, "outside", {"content": zipped({"../../dump.json": dump})}),
         (422, "cut short", {"content": part, "headers": form}),

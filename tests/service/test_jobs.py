@@ -69,6 +69,17 @@ def test_options_reach_the_check(server, small):
     assert (options["seed"], options["strict"], options["device"]) == (7, True, "cpu")
 
 
+def test_a_clean_job_offers_no_scripts_and_names_an_idle_pattern(server, small):
+    name = "the-start-" + "x" * 200 + "-the-end.json"
+    sent = server.post("/jobs?exclude=nope&label=night run", files={"file": (name, small.read_bytes())}).json()
+    job = server.ended(sent["id"])
+    assert "repro.zip" not in job["result"]["files"]
+    assert job["result"]["unmatched"] == ["nope"]
+    assert job["result"]["verdict"] == "No errors in 3 judged calls. No call matches 'nope'."
+    assert job["label"] == "night run"
+    assert job["dumps"][0].startswith("the-start-") and job["dumps"][0].endswith("-the-end.json")
+
+
 def test_a_dump_without_calls_fails_with_the_reason(server, tmp_path):
     job = server.ended(server.send_dump(write_dump(tmp_path)))
     assert job["state"] == "failed"
@@ -103,6 +114,9 @@ def test_the_other_kinds(server, steps, query, uploads, status, file):
     assert (job["error"], job["result"]["exit_status"]) == (None, status)
     assert job["dumps"][0] == ("overflowed" if status else "clean")
     assert file in job["result"]["files"]
+    summary, report = (server.get(f"/jobs/{job['id']}/{name}") for name in ("summary.json", "report.html"))
+    assert job["result"]["verdict"] == summary.json()["verdict"]
+    assert all(f"<code>{name} (job {job['id']})</code>" in report.text for name in job["dumps"])
     assert not status or "Mint.exp.0" in server.get(f"/jobs/{job['id']}/{file}").text
 
 

@@ -53,7 +53,8 @@ def compare(
             table = folder / f"compare_result_{timestamp}.csv"
             write_lines(table, header(mode), (line for trace in traces for line in trace.lines(mode)))
             plots, axis = (trace.plot() for trace in hit or traces), "Relative error of the results"
-            return conclude("compare", timestamp, verdict, findings, notes, counts, table, plots, axis)
+            sources = {"Target": targets[0].source, "Golden": goldens[0].source}
+            return conclude("compare", timestamp, verdict, findings, notes, counts, table, plots, axis, sources)
 
 
 class ComparedDumps:

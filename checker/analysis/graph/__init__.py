@@ -44,10 +44,11 @@ def draw_graph(
     model: for a tensor, names the weights and modules.
     gradients: for a tensor, whether to run a backward pass for the gradients' statistics.
     """
+    sources = {}
     with collector_paused():
         if isinstance(source, (str, os.PathLike, list)):
             with open_dumps(source) as dumps:
-                graph = _graph_of_dumps(dumps, results)
+                graph, sources = _graph_of_dumps(dumps, results), {"Dump": dumps[0].source}
         else:
             from checker.analysis.graph.autograd import autograd_of
             from checker.analysis.graph.live import graph_of_tensor
@@ -66,7 +67,7 @@ def draw_graph(
         with writing(folder / "graph.svg") as file:
             file.write(to_svg(dot))
         details = {"first": first and {"call": first.name, "kind": first.status}, "notes": legend(shown), **counts}
-        write_answer(folder, "graph", timestamp, first is not None, verdict, details, "graph.html")
+        write_answer(folder, "graph", timestamp, first is not None, verdict, details, "graph.html", sources=sources)
     lines = [verdict, *graph.notes, f"Picture: {folder / 'graph.svg'}"]
     return Drawing(verdict, [first] if first else [], graph.notes, counts, folder, lines, graph)
 

@@ -12,7 +12,7 @@ from checker.analysis.findings import describe_values
 from checker.analysis.graph.model import Edge, Graph, Node
 from checker.dump.model import TensorSpec
 from checker.dump.names import printable
-from checker.errors import OutputError
+from checker.errors import ApicheckError
 
 _FILLS = {
     "": ("#e8f0fe", ""),
@@ -137,4 +137,4 @@ def to_svg(source: str) -> str:
         problem = f"the layout failed: {error.stderr.decode(errors='replace')[:300]}"
     else:
         return done.stdout.decode()
-    raise OutputError(f"graph.dot was written, but not graph.svg: {problem}")
+    raise ApicheckError(f"cannot draw graph.svg: {problem}")

@@ -58,7 +58,9 @@ def find_overflow(
         table = folder / f"overflow_result_{timestamp}.csv"
         write_csv(table, _COLUMNS, (row for trace in hit for row in trace.rows()))
         plots, axis = (trace.plot() for trace in hit or traces), "Largest magnitude among the results"
-        return conclude("overflow", timestamp, verdict, findings, notes, counts, table, plots, axis)
+        return conclude(
+            "overflow", timestamp, verdict, findings, notes, counts, table, plots, axis, {"Dump": dumps[0].source}
+        )
 
 
 class SearchedDump:

@@ -1,7 +1,7 @@
 "use strict";
 const byId = id => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
-const CALLS_PER_PAGE = 100, GROUPS_AT_ONCE = 50, FINDINGS_AT_ONCE = 3, OPEN_GROUPS = 5;
+const CALLS_PER_PAGE = 100, GROUPS_AT_ONCE = 50, FINDINGS_AT_ONCE = 3, OPEN_GROUPS = 5, OVERVIEW_ROWS = 25;
 // By bin: blues within the limit, yellow to dark red over it, purple for NaN and infinity.
 const COLOURS = ["#e3edf7", "#bcd5ec", "#8bb6dd", "#fdd870", "#fdb24c", "#fb8a3c", "#f25c2c", "#dc2f24", "#b81226", "#8e0626", "#5e041c", "#8a3ffc"];
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 0 }).format;
@@ -50,7 +50,10 @@ function histogram(counts) {
 
 function metricsTable(values) {
   const names = ["Share of budget", "Max abs. error", "Max rel. error", "Max ULP", "Cosine"];
-  const text = (value, i) => typeof value === "string" ? value : String(+value.toPrecision(names[i] === "Cosine" ? 8 : 3));
+  const text = (value, i) => {
+    if (names[i] === "Max rel. error" && value === 0 && values[1] !== 0) return "none: 0 was expected";
+    return typeof value === "string" ? value : String(+value.toPrecision(names[i] === "Cosine" ? 8 : 3));
+  };
   return figure("Metrics", make("table", {}, ...values.map((value, i) =>
     make("tr", {}, make("td", {}, names[i]), make("td", { className: "number" }, text(value, i))))));
 }
@@ -80,11 +83,41 @@ function findingView(finding) {
   return view;
 }
 
+const callsOf = group => `${whole(group.calls)} of ${whole(group.total)} call${group.total === 1 ? "" : "s"}`;
+
+function overviewRow(group) {
+  const [first] = group.findings, directions = new Set(group.findings.map(finding => finding.direction));
+  const what = first.cause ?? first.message;
+  return make("tr", {},
+    make("td", {}, badge(group.status)),
+    make("td", {}, make("button", { onclick: () => goTo(group) }, group.api)),
+    make("td", { className: "number" }, callsOf(group)),
+    make("td", { className: "muted" }, [...directions].sort().reverse().join(", ")),
+    make("td", { className: "wide" }, first.known && muted("Known from the baseline. "), what.length > 160 ? what.slice(0, 160) + "…" : what));
+}
+
+function showOverview(rows) {
+  byId("overview").querySelector("tbody").replaceChildren(...data.groups.slice(0, rows).map(overviewRow));
+  if (rows >= data.groups.length) return;
+  const all = make("button", {}, `Show all ${whole(data.groups.length)} APIs`);
+  all.onclick = () => { all.remove(); showOverview(Infinity); };
+  byId("overview").append(all);
+}
+
+function goTo(group) {
+  byId("search").value = byId("status").value = "";
+  const position = data.groups.indexOf(group);
+  applyFilters(position + 1);
+  const view = byId("findings").children[position];
+  view.open = true;
+  view.scrollIntoView();
+}
+
 function groupView(group, position) {
   const worst = group.findings[0];
   const view = make("details", { className: "card group" }, make("summary", {},
     badge(group.status), make("b", {}, group.api),
-    muted(`${whole(group.calls)} of ${whole(group.total)} call${group.total === 1 ? "" : "s"}`),
+    muted(callsOf(group)),
     worst.known && muted("known from the baseline"), worst.cause && make("span", {}, worst.cause)));
   const fill = () => view.childElementCount === 1 && appendSome(view, group.findings, FINDINGS_AT_ONCE, findingView);
   view.ontoggle = fill;
@@ -98,39 +131,65 @@ function showCalls() {
   const start = page * CALLS_PER_PAGE, rows = matches.slice(start, start + CALLS_PER_PAGE);
   byId("calls").replaceChildren(...rows.map(call => {
     const [forward, backward, message] = data.outcomes[data.outcomeOf[call]];
-    return make("tr", {}, make("td", { className: "mono" }, data.names[call]),
-      make("td", {}, badge(forward)), make("td", {}, badge(backward)), make("td", {}, message));
+    return make("tr", {}, make("td", { className: "mono wide" }, data.names[call]),
+      make("td", {}, badge(forward)), make("td", {}, badge(backward)), make("td", { className: "wide" }, message));
   }));
   byId("shown").textContent = rows.length ? `${whole(start + 1)} to ${whole(start + rows.length)} of ${whole(matches.length)}` : "No call matches.";
   byId("previous").disabled = page === 0;
   byId("next").disabled = start + CALLS_PER_PAGE >= matches.length;
 }
 
-function applyFilters() {
-  const query = byId("search").value.trim().toLowerCase(), status = byId("status").value;
-  const has = text => !query || text.toLowerCase().includes(query);
+// Whether a text holds the query's parts in order; a star stands between them.
+function matcher(query) {
+  const parts = query.trim().toLowerCase().split("*").filter(Boolean);
+  return text => {
+    const lower = parts.length ? text.toLowerCase() : "";
+    let at = 0;
+    return parts.every(part => {
+      at = lower.indexOf(part, at);
+      if (at < 0) return false;
+      at += part.length;
+      return true;
+    });
+  };
+}
 
-  const wanted = (finding, api) => (!status || finding.status === status)
-    && ([api, finding.message, finding.cause ?? "", finding.source].some(has) || finding.calls.some(has));
-  const groups = data.groups
-    .map(group => ({ ...group, findings: group.findings.filter(finding => wanted(finding, group.api)) }))
-    .filter(group => group.findings.length);
+const textsOf = finding => [
+  finding.message, finding.cause ?? "", finding.source, finding.arguments, finding.direction, ...finding.notes,
+  ...finding.outputs.flatMap(output => [output.title, output.message]),
+];
+
+function applyFilters(leastGroups = 0) {
+  const has = matcher(byId("search").value), status = byId("status").value;
+  const groups = [], callsOfFindings = new Set();
+  for (const group of data.groups) {
+    const findings = group.findings.filter(finding => {
+      const described = has(group.api) || textsOf(finding).some(has);
+      if (described) finding.calls.forEach(call => callsOfFindings.add(call));
+      return (!status || finding.status === status) && (described || finding.calls.some(has));
+    });
+    if (findings.length) groups.push({ ...group, findings });
+  }
   byId("findings").replaceChildren(groups.length ? "" : muted(data.groups.length ? "No finding matches." : "None."));
-  appendSome(byId("findings"), groups, GROUPS_AT_ONCE, groupView);
+  appendSome(byId("findings"), groups, Math.max(GROUPS_AT_ONCE, leastGroups), groupView);
 
-  // A call passes only if neither direction has a finding.
-  const inStatus = data.outcomes.map(([forward, backward]) => !status || (
-    [forward, backward].includes(status) && (status !== "pass" || ![forward, backward].some(s => s === "error" || s === "warning"))));
+  // As in the tiles, a call has the status of its worse direction.
+  const inStatus = data.outcomes.map(([forward, backward]) =>
+    !status || status === ["error", "warning", "pass", "SKIP"].find(each => each === forward || each === backward));
   const inMessage = data.outcomes.map(outcome => has(outcome[2]));
   matches = [];
   data.outcomeOf.forEach((outcome, call) => {
-    if (inStatus[outcome] && (inMessage[outcome] || has(data.names[call]))) matches.push(call);
+    const name = data.names[call];
+    if (inStatus[outcome] && (inMessage[outcome] || has(name) || callsOfFindings.has(name))) matches.push(call);
   });
   page = 0;
   showCalls();
 }
 
-byId("search").oninput = byId("status").onchange = applyFilters;
+// After Back, the browser fills the controls in again without an event of their own.
+window.onpageshow = () => setTimeout(() => (byId("search").value || byId("status").value) && applyFilters());
+byId("search").oninput = byId("status").onchange = () => applyFilters();
 byId("previous").onclick = () => { page--; showCalls(); };
 byId("next").onclick = () => { page++; showCalls(); };
+if (data.groups.length) showOverview(OVERVIEW_ROWS);
 applyFilters();
