@@ -71,8 +71,8 @@ class Decoder:
             spec.is_array, spec.is_measured = tag == "numpy.ndarray", False
         if "md5" in encoded and type(encoded["md5"]) is str:
             spec.checksum = printable(encoded["md5"]) or None
-        if type(identity := get("tensor_id")) is int:
-            spec.identity = identity
+        if type(identity := get("tensor_id")) is int or (type(identity) is float and identity.is_integer()):
+            spec.identity = int(identity)
         if type(device := get("device")) is str:
             spec.device = sys.intern(printable(device, 40))
         if "npu_format" in encoded:

@@ -85,7 +85,7 @@ def test_names(tmp_path, key, name, api, is_module):
         (tensor([1], 0, 2**62 + 1, "torch.int64"), TensorSpec("int64", (1,), 0, 2**62 + 1)),
         (tensor([1], "-inf", "Infinity"), TensorSpec("float32", (1,), -math.inf, math.inf)),
         (tensor([], tensor_id=7, device="npu:0"), TensorSpec("float32", (), -2, 2, device="npu:0", identity=7)),
-        (tensor([2.0, 3.0]), TensorSpec("float32", (2, 3), -2, 2)),
+        (tensor([2.0, 3.0], tensor_id=7.0), TensorSpec("float32", (2, 3), -2, 2, identity=7)),
         (tensor([2, 3], strides=[1, 2]), TensorSpec("float32", (2, 3), -2, 2, strides=(1, 2))),
         (tensor([2, 1, 3], strides=[3, 9, 1]), TensorSpec("float32", (2, 1, 3), -2, 2)),
         (tensor([2], md5="00ff00ff", type="BatchedTensor"), TensorSpec("float32", (2,), -2, 2, checksum="00ff00ff")),
