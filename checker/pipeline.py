@@ -78,6 +78,7 @@ def check(
             elsewhere = options.replay or options.target not in (None, framework)
             communicates = any(map(is_communication, {call.api for dump in dumps for call in dump.calls}))
             held = hold_statistics(() if elsewhere else plan.alike.values(), options.standard, communicates)
+            plan.alike.clear()  # as the last to hold the specs, it would free them in a slow order
             stack.enter_context(_spared_by_collector())
         replayed = (options.target or framework) if any(case.replay for case in plan.cases) else None
         environment, unreplayed = None, {}

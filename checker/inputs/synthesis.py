@@ -47,6 +47,8 @@ def _floats(spec: TensorSpec, dtype: torch.dtype, count: int, random: np.random.
         return torch.full(spec.shape, high, dtype=torch.float64).to(dtype)
     masked = _is_masked(spec, low, high, largest, count)
     specials = [] if masked else [bound for bound in (low, high) if not math.isfinite(bound)]
+    if math.isnan(low) and math.isnan(high):  # a kernel that loses one NaN may well keep a second
+        specials = [math.nan]
     fill, mean, deviation = low, *_moments(spec, count)
     if masked or specials:
         low, high = _finite_range(spec, -math.inf if masked else low, high)

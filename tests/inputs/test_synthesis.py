@@ -54,7 +54,7 @@ def test_a_mask_holds_two_values_and_every_row_keeps_an_element(shape, fill):
 
 def test_a_nan_does_not_swamp_the_tensor():
     made = synthesise(TensorSpec("float32", (100,), math.nan, math.nan, finite_range=(2.0, 3.0)), (0,))
-    assert 1 <= made.isnan().sum() <= 2
+    assert made.isnan().sum() == 1
     assert (made[made.isfinite()].min(), made[made.isfinite()].max()) == (2, 3)
 
 
