@@ -7,14 +7,13 @@ from dataclasses import replace
 from checker.devices.base import Skip
 from checker.judge.bench import Bench
 from checker.judge.comparison import Comparison
-from checker.judge.observations import BACKWARD, FORWARD, Launch, Observation
+from checker.judge.observations import FORWARD, Launch, Observation
 from checker.judge.probes import run_probes
 from checker.judge.received import observe_exchange
 from checker.judge.recorded import observe_record, recorded_outputs
 from checker.judge.replay import Replay
 from checker.judge.session import Session, as_skip, rebuilding
 from checker.judge.trial import Trial, build_trials
-from checker.judge.verdict import best_reading
 from checker.records import Status
 
 
@@ -98,22 +97,8 @@ def _observe_replay(session: Session) -> None:
                 replay = Replay(session, comparison)
                 replay.launch()
             else:
-                _try_alternative(replay, comparison)
+                replay.try_alternative(comparison)
             if not any(o.mismatches and not o.is_fault for o in replay.observations):
                 break
         if replay and any(o.status is not Status.SKIP for o in replay.observations):
             return run_probes(replay)
-
-
-def _try_alternative(replay: Replay, comparison: Comparison) -> None:
-    """The device's results stay the same: a second launch could come out right where the first did not."""
-    observations = [comparison.observe_forward(replay.tested)]
-    if replay.tested.gradients:
-        observations.append(comparison.observe_backward(replay.tested))
-    observations = [replace(observation, launch=replay.last_launch) for observation in observations]
-    # What the device refused or did to its memory is the same under every reading.
-    shared = [o for o in replay.observations if o.is_fault or (o.direction == BACKWARD and not replay.tested.gradients)]
-    for observation in (*observations, *(replace(o, basis=comparison.trial.basis) for o in shared if not o.is_fault)):
-        replay.session.keep(observation)
-    if best_reading([[o for o in replay.observations if not o.is_fault], observations]) is observations:
-        replay.follow(comparison, observations + shared)

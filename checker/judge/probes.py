@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -18,7 +19,7 @@ from checker.judge.repeats import is_device_kernel, repeat, repeat_finding, requ
 from checker.judge.replay import Replay, Variation
 from checker.judge.session import rebuilding
 from checker.judge.structure import is_defined, masked_rows, structures
-from checker.judge.trial import Trial
+from checker.judge.trial import Trial, other_meanings
 from checker.plan.case import Case
 from checker.records import Status
 
@@ -53,6 +54,8 @@ def run_probes(plain: Replay) -> None:
                 observations = replay.launch()
                 if any(o.is_fault for o in observations):  # on an accelerator, every later launch would fail too
                     return
+                if probe != "layout" and any(o.mismatches for o in observations) and _fits_another_meaning(replay):
+                    continue
                 if any(o.status.is_finding and o.direction in right for o in observations):
                     repeat_finding(replay)
                     if probe == "layout":  # strides are not to blame for what a plain repeat also shows
@@ -60,6 +63,16 @@ def run_probes(plain: Replay) -> None:
                     right -= {o.direction for o in observations if o.status.is_finding}
                     if not right or (probe != "layout" and FORWARD not in right):
                         break
+
+
+def _fits_another_meaning(replay: Replay) -> bool:
+    with suppress(Skip), rebuilding():
+        for trial in other_meanings(replay.trial):
+            comparison = replay.comparison.on(Bench(trial))
+            if all(observation.status is Status.PASS for observation in replay.under(comparison)):
+                replay.try_alternative(comparison)
+                return True
+    return False
 
 
 def _replays(plain: Replay, probe: str, outputs: list[Any]) -> Iterator[Replay]:

@@ -17,6 +17,7 @@ from checker.judge.comparison import Comparison
 from checker.judge.observations import BACKWARD, FORWARD, Launch, Observation
 from checker.judge.session import DeviceRaised, Session, as_skip
 from checker.judge.trial import Trial
+from checker.judge.verdict import best_reading
 from checker.records import Failure, Score, SkipReason, Status
 from checker.scoring.blocks import identical
 from checker.scoring.precision import dtype_name
@@ -115,12 +116,25 @@ class Replay:
         """Frees the device's copies."""
         self._execution = None
 
-    def follow(self, comparison: Comparison, observations: list[Observation]) -> None:
-        """From now on, holds launches against another reading, under which the first one gave these observations."""
-        self.comparison, self.observations = comparison, observations
-        self._first = {
-            o.direction: (self._first[o.direction][0], o) for o in observations if o.direction in self._first
-        }
+    def under(self, comparison: Comparison) -> list[Observation]:
+        """The last launch's results against another reading. A second launch could come out right where it did not."""
+        observations = [comparison.observe_forward(self.tested)]
+        if self.tested.gradients:
+            observations.append(comparison.observe_backward(self.tested))
+        return [replace(observation, launch=self.last_launch) for observation in observations]
+
+    def try_alternative(self, comparison: Comparison) -> None:
+        """After the first launch. Later ones are held against this reading if it fits better."""
+        observations, faults = self.under(comparison), [o for o in self.observations if o.is_fault]
+        so_far = [o for o in self.observations if not o.is_fault]
+        if not self.tested.gradients:  # a refused backward pass is the same under every reading
+            observations += [replace(o, basis=comparison.trial.basis) for o in so_far if o.direction == BACKWARD]
+        for observation in observations:
+            self.session.keep(observation)
+        if best_reading([so_far, observations]) is observations:
+            self.comparison, self.observations = comparison, observations + faults
+            first = self._first
+            self._first = {o.direction: (first[o.direction][0], o) for o in observations if o.direction in first}
 
     def _observe(self) -> Iterator[Observation]:
         forward = self._attempt(FORWARD, self._forward)

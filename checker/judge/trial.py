@@ -150,6 +150,17 @@ def _may_hold(reading: Reading, device: str | None) -> bool:
     return device is None or not ((reading.cpu_only and device != "cpu") or (reading.npu_only and device != "npu"))
 
 
+def other_meanings(trial: Trial) -> Iterator[Trial]:
+    """The alternatives of a call on a probe's values, which the dumped values may not have had."""
+    row = lookup(trial.framework, trial.name)
+    assert row is not None
+    same_call = _call_of(Reading(trial.arguments))
+    for reading in row.readings(trial.arguments.with_tensors(trial.arguments.tensors), trial.recorded):
+        if not reading.cpu_only and _call_of(reading) == same_call and (reading.api or row) is not trial.api:
+            # A script is never made under it, so it needs no number of its own.
+            yield replace(trial, api=reading.api or row, basis=replace(trial.basis, reading=-1, note=reading.note))
+
+
 def _call_of(reading: Reading) -> tuple[Any, ...]:
     """Equal for readings that make the same call on the device."""
     arguments = reading.arguments.with_tensors([id(tensor) for tensor in reading.arguments.tensors])

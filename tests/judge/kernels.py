@@ -181,7 +181,20 @@ KERNELS = {
 }
 for name, kernel in KERNELS.items():
     register("pytorch", f"Planted.{name}", Api(double, Kind.POINTWISE, path=kernel))
+
+
+def gelu_with(at_minus_infinity):
+    def kernel(x):
+        wide = x.double()
+        limits = torch.where(x > 0, wide, at_minus_infinity)
+        return torch.where(x.isinf(), limits, wide * (-wide * 0.5**0.5).erfc() / 2).to(x.dtype)
+
+    return lookup("pytorch", "Functional.gelu").derive(path=kernel)
+
+
 for name, api in {
+    "gelu_limit": gelu_with(0.0),
+    "gelu_wrong": gelu_with(1.0),
     "ignores_gaps_": Api(lambda x: x.mul_(2), Kind.POINTWISE, mutates=True, path=ignores_gaps_),
     "right_": Api(lambda x: x.mul_(2), Kind.POINTWISE, mutates=True, path=lambda x: x.mul_(2)),
     "one_pass_norm": Api(lambda x: torch.layer_norm(x, x.shape[-1:]), Kind.ROWWISE, path=one_pass_norm),

@@ -190,6 +190,11 @@ def test_only_a_known_refusal_is_a_skip(judged, message, status):
     assert result.status == status
 
 
+def test_a_probes_values_may_have_alternatives_of_their_own(judged):
+    results = judged(planted("gelu_limit"), planted("gelu_wrong"), probe="values", **PLANTED)
+    assert [result.status for result in results.values()] == ["pass", "warning"]
+
+
 def test_updated_state_is_judged(judged):
     total = tensor([3], dtype="torch.float32")
     results = judged(planted("right_state", total), planted("wrong_state", total), **PLANTED)
