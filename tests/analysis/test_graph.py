@@ -37,7 +37,7 @@ def test_a_deep_model_shows_its_first_layer_and_the_one_that_overflowed(tmp_path
     assert drawing.verdict == f"First overflow: {PREFIX[framework]}.silu.5"
     assert summary["drawn"] < 110 < 29 * layers < summary["functions"]
     assert {"layers.0", "layers.5.up", "layers.1 to layers.4", f"layers.6 to layers.{layers - 1}"} <= set(words)
-    assert f"float32[48, 32], {'cpu, ' * (framework == 'pytorch')}needs gradient" in words
+    assert "float32[48, 32], cpu, needs gradient" in words
     assert {edge.provenance for edge in drawing.graph.edges} == {Provenance.RECORDED}
     assert not any("inferred" in word for word in words)
 
