@@ -158,6 +158,8 @@ class Api:
     contiguous_only: bool = False
     # The arguments that must stay in the host's memory, such as sequence lengths. Each is picked as an `Arg` does.
     on_host: tuple[Callable[[Arguments], Any], ...] = ()
+    # The weights that its kernel takes only in Ascend's NZ format, which msprobe does not record. Picked likewise.
+    in_nz: tuple[Callable[[Arguments], Any], ...] = ()
     # Changing the dtype is its own work, so its output's dtype shows no mixed precision.
     casts: bool = False
 

@@ -26,8 +26,9 @@ def _built_in(framework: str) -> Table:
         own = mint.TABLE | mindspore_ops.TABLE | mindspore_tensor.TABLE
         return own | primitives.TABLE | fusion.TABLES["mindspore"] | mindspore_rows.TABLE
     if framework in ("pytorch", "mindtorch"):
+        from bench_functions.ascend import table as ascend
         from bench_functions.pytorch import spellings
         from bench_functions.random_apis import torch_rows
 
-        return spellings.TABLE | fusion.TABLES["pytorch"] | torch_rows.TABLE
+        return spellings.TABLE | fusion.TABLES["pytorch"] | ascend.TABLE | torch_rows.TABLE
     return {}

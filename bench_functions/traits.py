@@ -36,7 +36,7 @@ TRAITS = {
     "broadcastto contiguous detach diagonal getitem narrow reshape split to transpose unbind unflatten": Trait.VIEW,
     "allgather* alltoall* reducescatter*": Trait.COLLECTIVE | Trait.RECEIVES,
     "allreduce broadcast": Trait.COLLECTIVE,
-    "assign copy zero *like": Trait.OVERWRITES,
+    "assign copy inplacecopy zero *like": Trait.OVERWRITES,
     "*attention*": Trait.EXPONENTIAL | Trait.COMPOSITE | Trait.WORKSPACE,
     "*attention* crossentropy* groupnorm* *layernorm* *rmsnorm* *softmax*": Trait.NORMALISES,
     "batchnorm*": Trait.WORKSPACE,
@@ -67,7 +67,6 @@ TRAITS = {
 # Dumps hold these too, but they have no reference and so are not in the catalogue.
 _UNCATALOGUED_TRAITS = {
     "emptywithformat": Trait.UNINITIALISED,
-    "inplacecopy": Trait.OVERWRITES,
     "recv irecv": Trait.RECEIVES,
     "send receive": Trait.COLLECTIVE,
     "tensor astensor newtensor": Trait.WRITES_CONSTANTS,

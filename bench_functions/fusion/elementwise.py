@@ -183,7 +183,7 @@ _TORCH_NPU: Table = {
     "npu_reshape": _exact(lambda x, shape, can_refresh=False: x.reshape(shape)),
     "npu_broadcast": _exact(lambda x, size: x.expand(size)),
     "npu_format_cast": _exact(lambda x, *_, **__: x.clone()),
-    "npu_dtype_cast": TORCH["to"].derive(lambda x, dtype: x.to(dtype)),
+    **dict.fromkeys(("npu_dtype_cast", "_npu_dtype_cast"), TORCH["to"].derive(lambda x, dtype: x.to(dtype))),
     "npu_sort_v2": Api(
         lambda x, dim=-1, descending=False, out=None: x.sort(dim, descending).values, Kind.EXACT, gradient=Kind.RANKING
     ),

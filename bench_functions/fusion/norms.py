@@ -39,7 +39,7 @@ def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[
     return ((x - mean) * factor * gamma + beta).to(x.dtype), mean.detach(), factor.detach()
 
 
-def _sum(x1: Tensor, x2: Tensor, stored_as: torch.dtype | None) -> Tensor:
+def summed(x1: Tensor, x2: Tensor, stored_as: torch.dtype | None) -> Tensor:
     total = at_least_single(x1) + x2
     return total if stored_as is None else total + (total.to(stored_as) - total).detach()
 
@@ -47,7 +47,7 @@ def _sum(x1: Tensor, x2: Tensor, stored_as: torch.dtype | None) -> Tensor:
 def add_rms_norm(
     x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-6, *, stored_as: torch.dtype | None = None
 ) -> tuple[Tensor, ...]:
-    total = _sum(x1, x2, stored_as)
+    total = summed(x1, x2, stored_as)
     y, factor = rms_norm(total, gamma, epsilon)
     return y.to(x1.dtype), factor, total.to(x1.dtype)
 
@@ -62,7 +62,7 @@ def add_layer_norm(
     *,
     stored_as: torch.dtype | None = None,
 ) -> tuple[Tensor, ...]:
-    total, dtype = _sum(x1, x2, stored_as), torch.promote_types(x1.dtype, x2.dtype)
+    total, dtype = summed(x1, x2, stored_as), torch.promote_types(x1.dtype, x2.dtype)
     y, mean, factor = layer_norm(total, gamma, beta, epsilon)
     return y.to(dtype), mean, factor, total.to(dtype)
 
@@ -95,13 +95,13 @@ def fused(reference: Callable[..., Any], kind: Kind = Kind.ROWWISE, **facts: Any
     return Api(reference, kind, composite=True, **facts)
 
 
-def _adding(reference: Callable[..., Any], **facts: Any) -> Api:
+def adding(reference: Callable[..., Any], row_of: Callable[..., Api] = fused) -> Api:
     """A kernel may round the sum before it normalises, which shows in the float32 statistics."""
-    row = fused(reference, **facts)
+    row = row_of(reference)
 
     def restore(arguments: Arguments, _: Sequence[Recorded]) -> list[Reading]:
         dtype = arguments.get(0, "x1").dtype
-        rounding = row.derive(partial(reference, stored_as=dtype))
+        rounding = row_of(partial(reference, stored_as=dtype))
         other = Reading(arguments, "the sum is rounded before it is normalised", api=rounding)
         return [Reading(arguments), other] if dtype.itemsize < 4 else [Reading(arguments)]
 
@@ -114,8 +114,8 @@ def _sum_where_asked(arguments: Arguments, outputs: list[Any]) -> list[Any]:
 
 _RMS_SIGNATURE = "self as x, gamma, epsilon, *, input as x"
 RMS_NORM = fused(rms_norm)
-_ADD_RMS_NORM = _adding(add_rms_norm)
-_ADD_LAYER_NORM = _adding(add_layer_norm, canonical=_sum_where_asked)
+_ADD_RMS_NORM = adding(add_rms_norm)
+_ADD_LAYER_NORM = adding(add_layer_norm, partial(fused, canonical=_sum_where_asked))
 
 TABLES: dict[str, Table] = {
     "mindspore": {

@@ -151,6 +151,10 @@ def _dropout(function: Any, mask_axes: int | None = None) -> Api:
     return inferred(row, "keep_prob", candidates, complete=False)
 
 
+def _dropout_with_mask(input: Tensor, p: float, seed: Any, offset: Any) -> tuple[Tensor, Tensor]:
+    return functional.dropout(input, p), input.new_zeros(mask_bytes(input.numel()), dtype=torch.uint8)
+
+
 def _mask_bits(shape: Any, keep_prob: Any, **_: Any) -> Tensor:
     kept = torch.rand(mask_bytes(math.prod(plain(shape))), 8) < float(keep_prob)
     return (kept * 2 ** torch.arange(8)).sum(1).to(torch.uint8)
@@ -285,6 +289,7 @@ TABLE: Table = {
     "LayerNormV3": _LAYER_NORM,
     "LayerNormExt": TORCH["layer_norm"].derive(_layer_norm_ext, statistics=(1, 2)),
     "GroupNorm": TORCH["group_norm"].derive(_group_norm, statistics=(1, 2)),
+    "LRN": guessed(FUNCTIONAL["lrn"], "depth_radius", 5, 2, telling=True),
     "RmsNorm": _norm(norms.RMS_NORM, "epsilon", lambda *_: [{}], at=1),
     "SoftmaxCrossEntropyWithLogits": TORCH["cross_entropy"].derive(
         _softmax_cross_entropy, constrain=normalised(Arg(1, "labels"))
@@ -308,6 +313,7 @@ TABLE: Table = {
     "Dropout": _dropout(functional.dropout),
     "Dropout2D": _dropout(functional.dropout2d, 2),
     "Dropout3D": _dropout(functional.dropout3d, 2),
+    "DropoutExt": Dropout(training=lambda _: True).row(_dropout_with_mask, canonical=only(0)),
     "DropoutGenMask": Api(_mask_bits, Kind.RANDOM, randomness=Randomness(_bit_rate)),
     "FlashAttentionScore": _attention(attention_rows.FLASH_PRIMITIVE, "head_num", _attention_attributes),
     "PromptFlashAttention": _attention(attention_rows.PROMPT, "num_heads", _inference_attributes),

@@ -76,6 +76,8 @@ TABLE: Table = {
     **dict.fromkeys(("Depend", "Contiguous"), _FIRST_ARGUMENT),
     "SameTypeShape": _FIRST_ARGUMENT.derive(path="mindspore.ops.operations._inner_ops.SameTypeShape"),
     "AddLayerNormV2": respelled(FUNCTIONAL["add_layer_norm"], "*args, additionalOut as additional_output"),
+    "InplaceCopy": FUNCTIONS["Tensor.copy_"],
+    "Scatter": FUNCTIONS["Tensor.scatter"],
     "DType": Api(lambda x: x.dtype, Kind.EXACT),
     "DivNoNan": TORCH["div"].derive(_divide_or_zero, restore=None),
     "FillV2": Api(lambda shape, value: torch.as_tensor(value).expand(plain(shape)), Kind.EXACT),

@@ -16,6 +16,7 @@ from mindspore.common import np_dtype
 from bench_functions.api import Api, Arguments
 from bench_functions.counterparts import to_mindspore
 from bench_functions.trees import leaves
+from bench_functions.written import giving_written
 from checker.devices.base import RAN_ON_HOST, DeviceCall, Execution, Gradients, Skip, writes_arguments
 from checker.devices.guards import Guards
 from checker.devices.host import cann_versions, kernel_variables, processor_name
@@ -195,8 +196,8 @@ class MindSporeDevice:
         if name == "Tensor.__setitem__":
             return _set_item
         if name.startswith("Primitive.") and isinstance(function, type):
-            return partial(_call_primitive, function)
-        return function
+            function = partial(_call_primitive, function)
+        return giving_written(name, function)
 
 
 def _set_item(receiver: Any, index: Any, value: Any) -> None:

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from bench_functions.api import Api, Arguments
+from bench_functions.written import giving_written
 from checker.devices.mindspore import MindSporeDevice
 from checker.devices.resolve import resolve
 
@@ -43,4 +44,4 @@ class AdapterDevice(MindSporeDevice):
     def _function(self, framework: str, name: str, api: Api, arguments: Arguments) -> Callable[..., Any]:
         if isinstance(api.path, str) and api.path.startswith("torch."):  # never the real torch
             return resolve(api.path.replace("torch", "Torch", 1), None, self._namespaces)
-        return resolve(name, None if callable(api.path) else api, self._namespaces)
+        return giving_written(name, resolve(name, None if callable(api.path) else api, self._namespaces))

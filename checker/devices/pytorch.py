@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from bench_functions.written import giving_written
 from checker.devices.autograd import TorchExecution, strided_copy
 from checker.devices.base import DeviceCall, Execution, Placement, Skip, writes_arguments
 from checker.devices.guards import GuardedAllocations, Guards
@@ -43,7 +44,7 @@ class PyTorchDevice:
         elif call.name.startswith("NPU.") and not self._npu:
             raise Skip(SkipReason.NO_KERNEL, "torch_npu operators run only on an NPU")
         else:
-            function = resolve(call.name, api, NAMESPACES["pytorch"])
+            function = giving_written(call.name, resolve(call.name, api, NAMESPACES["pytorch"]))
         surroundings: list[Any] = [] if self._device.type == "cpu" else [self._device]
         buffers: list[tuple[Guards, torch.Tensor]] = []
         if call.guarded and api.path:  # torch's own functions allocate out of sight

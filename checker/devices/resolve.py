@@ -23,8 +23,11 @@ NAMESPACES: dict[str, dict[str, tuple[str, ...]]] = {
         "VF": ("torch._VF",),
         "Aten": ("torch.ops.aten",),
         "NPU": ("torch_npu",),
+        "VllmAscend": ("torch.ops._C_ascend",),
     },
 }
+# The module and the function that load a prefix's kernels.
+LOADERS = {"VllmAscend": ("vllm_ascend.utils", "enable_custom_op")}
 
 
 def candidate_paths(name: str, api: Api | None, namespaces: Mapping[str, Sequence[str]]) -> list[str]:
@@ -39,6 +42,9 @@ def resolve(name: str, api: Api | None, namespaces: Mapping[str, Sequence[str]])
         return api.path
     if name.startswith("Tensor.") and not (api and api.path):
         return method(name.removeprefix("Tensor."))
+    if loader := LOADERS.get(name.partition(".")[0]):
+        with suppress(ImportError):
+            pkgutil.resolve_name(":".join(loader))()
     paths = candidate_paths(name, api, namespaces)
     for path in paths:
         with suppress(ImportError, AttributeError):

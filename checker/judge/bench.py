@@ -240,8 +240,9 @@ class Bench:
     def arguments_at(self, precision: torch.dtype | None, change: Callable[[Any], Any] = lambda x: x) -> Arguments:
         tensors = [tensor if self.trial.api.reads_layout else tensor.contiguous() for tensor in self.tensors]
         tensors = [change(tensor.to(raise_dtype(tensor.dtype, precision))) for tensor in tensors]
+        # An 8-bit dtype names a format to quantise to.
         return self.trial.arguments.with_tensors(
-            tensors, lambda x: raise_dtype(x, precision) if isinstance(x, torch.dtype) else x
+            tensors, lambda x: raise_dtype(x, precision) if isinstance(x, torch.dtype) and x.itemsize > 1 else x
         )
 
     def _attempt(

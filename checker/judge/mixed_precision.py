@@ -24,7 +24,8 @@ def implicit_cast(
     floating = (output.dtype for output in recorded if output.dtype.is_floating_point)
     result = min(floating, key=lambda dtype: dtype.itemsize, default=None)
     names_dtype = any(isinstance(x, torch.dtype) for x in leaves((arguments.args, arguments.kwargs)))
-    if result is None or names_dtype or given <= {result} or api.kind is Kind.SHAPE_ONLY or name.startswith("NPU."):
+    sets_own_dtype = names_dtype or api.casts or name.startswith("NPU.")
+    if result is None or sets_own_dtype or given <= {result} or api.kind is Kind.SHAPE_ONLY:
         return None
     lowered = result.itemsize == 2 and torch.float32 in given
     promotes_itself = api.kind in (Kind.POINTWISE, Kind.EXACT) and result in given
@@ -32,7 +33,7 @@ def implicit_cast(
     if api.kind is not Kind.EXACT and (raised or (lowered and api.autocast)):
         return Cast(result, note=f"the inputs are cast to {dtype_name(result)}, as under mixed precision")
     # Autocast has lists of operators; a MindSpore cell under `to_float` casts the inputs of every one.
-    if framework != "mindspore" or not (lowered or raised) or api.casts:
+    if framework != "mindspore" or not (lowered or raised):
         return None
     note = f"the inputs are cast to {dtype_name(result)}, as under to_float"
     certain = api.kind is not Kind.RANDOM and (result not in given or (promotes_itself and not api.mutates))

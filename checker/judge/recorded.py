@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from bench_functions.api import Kind
+from bench_functions.api import Arguments, Kind
 from bench_functions.arguments import widened
+from bench_functions.canonical import only
 from bench_functions.trees import leaves
+from bench_functions.written import WRITTEN
 from checker.devices.base import Gradients, Skip
 from checker.dump.gradients import argument_slots
 from checker.dump.model import TensorSpec, tensor_specs
@@ -40,7 +42,10 @@ def recorded_outputs(case: Case, trial: Trial) -> list[Any]:
 
 def observe_record(case: Case, comparison: Comparison, outputs: list[Any]) -> tuple[list[Observation], Outcome]:
     trial, tested = comparison.trial, Outcome(outputs)
-    forward = comparison.observe_forward(tested)
+    if trial.name in WRITTEN and len(outputs) < len(comparison.bench.first.outputs):
+        forward = _observe_returned_alone(comparison, tested)
+    else:
+        forward = comparison.observe_forward(tested)
     if forward.mismatches and (trial.basis.guess or trial.replay_only):
         _measure_mismatch(forward, comparison, outputs)
     if (
@@ -57,6 +62,22 @@ def observe_record(case: Case, comparison: Comparison, outputs: list[Any]) -> tu
     except Exception as error:
         skip = as_skip(error)
         return [forward, Observation(BACKWARD, basis=trial.basis, skip=skip.reason, message=str(skip))], tested
+
+
+def _observe_returned_alone(comparison: Comparison, tested: Outcome) -> Observation:
+    """msprobe records only what a call returns."""
+    api, returned = comparison.api, only(*range(len(tested.outputs)))
+    lacking = "the dump does not hold what the call wrote to its arguments; use --replay, or checker.record"
+    if all(form is None for form in comparison.forms(comparison.bench.first)[: len(tested.outputs)]):
+        raise Skip(SkipReason.NEEDS_REPLAY, lacking)
+
+    def canonical(arguments: Arguments, outputs: list[Any]) -> list[Any]:
+        return returned(arguments, api.canonical(arguments, outputs) if api.canonical else outputs)
+
+    bench = Bench(replace(comparison.trial, api=api.derive(canonical=canonical)))
+    observation = comparison.on(bench).observe_forward(tested)
+    observation.notes.append(lacking)
+    return observation
 
 
 def _measure_mismatch(observation: Observation, comparison: Comparison, outputs: list[Any]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from bench_functions.api import Recorded
+from bench_functions.written import WRITTEN
 from checker.devices.base import DeviceCall, Execution, Gradients, Skip, writes_arguments
 from checker.devices.messages import rejects_arguments
 from checker.judge.bench import Outcome
@@ -235,6 +236,8 @@ def _require_recorded_call(comparison: Comparison, outputs: Sequence[Any]) -> No
         recorded, tested = forms(trial.recorded, part), forms(outputs, part)
         if trial.api.canonical:  # its reference may leave out trailing outputs that have no defined value
             recorded = recorded[: len(tested)]
+        if trial.name in WRITTEN:  # msprobe does not record them
+            tested = tested[: len(recorded)]
         if recorded and tested and tested != recorded:
             reference = bench.first if part == "shape" else bench.native
             if reference and forms(reference.outputs, part) == tested:

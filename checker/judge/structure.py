@@ -58,10 +58,14 @@ def is_defined(variation: Variation, bench: Bench, plain: Bench) -> bool:
     outcomes = [bench.first, bench.native] if torch.float16 in bench.named_dtypes else [bench.first]
     before = plain.first.outputs + plain.first.gradients
     return not any(
-        is_inexact(now) and is_inexact(then) and now.isfinite().sum() < then.isfinite().sum()
+        is_inexact(now) and is_inexact(then) and _finite(now) < _finite(then)
         for outcome in filter(None, outcomes)
         for now, then in zip(outcome.outputs + outcome.gradients, before, strict=False)
     )
+
+
+def _finite(x: torch.Tensor) -> int:
+    return int((x.float() if x.itemsize == 1 else x).isfinite().sum())  # torch cannot ask this of float8
 
 
 def _infinities(trial: Trial, specs: dict[int, TensorSpec]) -> Iterator[Variation]:

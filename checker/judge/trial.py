@@ -29,6 +29,8 @@ from checker.plan.case import Case
 from checker.records import SkipReason
 from checker.scoring.precision import is_inexact
 
+_NZ_FORMAT = 29  # CANN's number for it
+
 
 @dataclass
 class Trial:
@@ -229,7 +231,10 @@ def _as_run(trial: Trial, specs: list[TensorSpec], dtype: torch.dtype | None) ->
 def _placements(trial: Trial, specs: list[TensorSpec]) -> dict[int, Placement]:
     """A call that was recorded wholly on the CPU is moved to the device whole."""
     mixed = any(spec.device not in (None, "cpu") for spec in specs)
-    always_on_host = {id(leaf) for pick in trial.api.on_host for leaf in leaves(pick(trial.arguments))}
+    always_on_host, always_in_nz = (
+        {id(leaf) for pick in picks for leaf in leaves(pick(trial.arguments))}
+        for picks in (trial.api.on_host, trial.api.in_nz)
+    )
     placements = {}
     for at, (tensor, origin) in enumerate(zip(trial.arguments.tensors, trial.origins, strict=True)):
         spec = None if origin is None else specs[origin]
@@ -237,6 +242,8 @@ def _placements(trial: Trial, specs: list[TensorSpec]) -> dict[int, Placement]:
             placements[at] = Placement(on_host=True)
         elif spec and spec.npu_format is not None and tensor.dim() == len(spec.shape):
             placements[at] = Placement(npu_format=spec.npu_format, strides=spec.strides)
+        elif id(tensor) in always_in_nz and tensor.dim() <= 3:  # with more axes, its shape already is that of NZ
+            placements[at] = Placement(npu_format=_NZ_FORMAT)
     return placements
 
 

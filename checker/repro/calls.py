@@ -9,8 +9,9 @@ import torch
 
 from bench_functions.api import Arguments
 from bench_functions.counterparts import to_mindspore
+from bench_functions.written import written_arguments
 from checker.devices.base import writes_arguments
-from checker.devices.resolve import NAMESPACES, candidate_paths
+from checker.devices.resolve import LOADERS, NAMESPACES, candidate_paths
 from checker.inputs.layouts import axis_order
 from checker.judge.trial import Trial
 from checker.repro.source import Unwritable, argument_list, literal, tensor_source, traced
@@ -78,9 +79,14 @@ def tested_lines(trial: Trial, framework: str, installed: bool) -> tuple[list[st
         if name.startswith("Primitive.") and function.rpartition(".")[2][0].isupper():
             function, words = "call_primitive", [function, *words]
         call = f"{function}({', '.join(words + keywords)})"
+    loading = []
+    if loader := LOADERS.get(name.partition(".")[0]):
+        loading = [f"from {loader[0]} import {loader[1]}", f"{loader[1]}()"]
+    if state := ", ".join(map(write, written_arguments(name, arguments.args, arguments.kwargs))):
+        return [*loading, f"result = {call}", f"return [{state}] if result is None else [result, {state}]"], module
     if writes and words:
-        return [f"result = {call}", f"return {words[0]} if result is None else result"], module
-    return [f"return {call}"], module
+        return [*loading, f"result = {call}", f"return {words[0]} if result is None else result"], module
+    return [*loading, f"return {call}"], module
 
 
 def _mindspore_dtype(dtype: torch.dtype) -> str:

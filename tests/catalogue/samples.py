@@ -21,6 +21,8 @@ from checker.scoring.precision import dtype_name, is_inexact
 
 
 def bare(name):
+    if name.startswith("VllmAscend."):  # their arguments differ from those of their namesakes in torch_npu
+        return name
     return re.sub(r"^_foreach|Ext$|View$|^npu_|_", "", name.rpartition(".")[2]).lower()
 
 
@@ -106,10 +108,13 @@ def calls_by_bare_name():
     from tests.fusion.test_primitives import CASES
     from tests.mindspore_rows import compare
     from tests.mindspore_rows.test_meanings import CALLS
+    from tests.operators.calls import all_calls, older_rows
 
     pytest.importorskip("expecttest")
     torch.manual_seed(0)
     found = defaultdict(list, special_calls())
+    for name, calls in (all_calls() | older_rows()).items():
+        found[bare(name)] += calls
     for name, attributes, args in CASES:
         found[bare(name)].append(Arguments(list(args), attributes))
     for name, _, args, kwargs in map(compare.parse, CALLS):
@@ -121,12 +126,12 @@ def calls_by_bare_name():
 
 def record_of(row, arguments):
     """The outputs, the incoming gradients and the gradients; none of the latter where torch has none."""
-    first = [at for at, tensor in enumerate(arguments.tensors) if tensor.is_floating_point()]
+    first = [at for at, tensor in enumerate(arguments.tensors) if tensor.is_floating_point() and tensor.itemsize > 1]
     for wanted in (first, first[:1], []):
         with suppress(*([Exception] if wanted else [])):
             execution = TorchExecution(row.reference, copied(arguments), wanted, writes_arguments(row, arguments))
             outputs = execution.forward()
-            incoming = [torch.randn_like(y) if is_inexact(y) else None for y in outputs]
+            incoming = [torch.randn_like(y) if is_inexact(y) and y.itemsize > 1 else None for y in outputs]
             gradients = execution.backward(incoming) if wanted else []
             return outputs, incoming, gradients if any(g is not None for g in gradients) else []
 

@@ -14,6 +14,7 @@ from bench_functions.catalogue import table
 from bench_functions.trees import leaves
 from checker.judge.bench import default_dtype
 from tests.catalogue.oracles import ORACLES, PlainOracle
+from tests.operators.formulas import FORMULAS
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("one_thread")]
 
@@ -149,7 +150,7 @@ def test_every_elementwise_reference_is_right(framework):
     torch.manual_seed(0)
     wrong, unaudited = {}, []
     for name, row in table(framework).items():
-        if row.randomness or row.kind is Kind.SHAPE_ONLY:
+        if row.randomness or row.kind is Kind.SHAPE_ONLY or name in FORMULAS:
             continue
         audited = False
         for oracle, dtype in itertools.product(

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from bench_functions import fusion
 from bench_functions.api import Kind
+from bench_functions.ascend import table as ascend
 from bench_functions.catalogue import table
 from checker.records import Status
 from tests.catalogue.samples import bare, calls_by_bare_name, record_of, usual_calls
@@ -16,7 +18,9 @@ def spoilt(value):
     if not torch.is_tensor(value):
         return (not value if isinstance(value, bool) else value + 3) if isinstance(value, (int, float)) else value
     flat = value.flatten().clone()
-    if len(flat):
+    if value.itemsize == 1 and value.dtype != torch.bool:  # a larger value would wrap round
+        flat.view(torch.uint8)[:1] ^= 64
+    elif len(flat):
         flat[0] = not flat[0] if value.dtype == torch.bool else 2 * value.abs().nan_to_num(0, 0, 0).max() + 7
     return flat.reshape(value.shape)
 
@@ -56,4 +60,6 @@ def test_a_spoilt_output_or_gradient_is_a_finding(framework, judge):
                         escaped.append(f"{name} gradient {at}")
             break
     assert escaped == []
-    assert len(walked) >= 0.97 * len(rows), f"no call here fits {sorted(set(rows) - walked)}"
+    unreached = sorted(set(rows) - walked)
+    assert (fusion.TABLES[framework].keys() | ascend.TABLE.keys()).isdisjoint(unreached), unreached
+    assert len(walked) >= 0.985 * len(rows), f"no call here fits {unreached}"

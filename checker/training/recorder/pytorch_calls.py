@@ -1,8 +1,10 @@
 """Intercepts PyTorch's calls with a function mode, which also sees functions that were imported before it began."""
 
+import pkgutil
+import sys
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, update_wrapper, wraps
 from typing import Any
 
@@ -19,7 +21,7 @@ from checker.training.recorder.tracer import StepTracer
 _HANDING_OVER = frozenset(
     ("data_ptr", "numpy", "untyped_storage", "storage", "set_", "__set__", "__array__", "__dlpack__")
 )
-_NAMESPACES = {"aten": "Aten", "npu": "NPU"}
+_NAMESPACES = {"aten": "Aten", "npu": "NPU", "atb": "NPU", "_C_ascend": "VllmAscend"}
 _SILENT_NAMESPACES = ("profiler", "c10d", "_c10d_functional", "c10d_functional", "fsdp", "_dtensor", "prim")
 
 
@@ -127,6 +129,24 @@ def _with_plain_function(construct: Callable) -> Callable:
     return plain
 
 
+def _patch_mindspeed(tracer: StepTracer, patches: Patches) -> None:
+    """These call C++ directly, where the mode does not see them. Its other operators go through torch."""
+    if "mindspeed" not in sys.modules:
+        return
+    from bench_functions.ascend.table import TABLE
+
+    wrappers = {}
+    for api, row in TABLE.items():
+        if api.startswith("MindSpeed."):
+            with suppress(ImportError, AttributeError):
+                function = pkgutil.resolve_name(str(row.path))
+                wrappers[id(function)] = tracer.wrap(api, function)
+    for module in list(sys.modules.values()):  # its callers import them by name
+        for name, value in list(vars(module).items()) if type(module) is types.ModuleType else ():
+            if id(value) in wrappers:
+                patches.set(module, name, wrappers[id(value)])
+
+
 @contextmanager
 def intercepting(tracer: StepTracer) -> Iterator[None]:
     _public_names()
@@ -174,6 +194,7 @@ def intercepting(tracer: StepTracer) -> Iterator[None]:
         patches.set(torch.autograd, "_engine_run_backward", recorded_backward)
         patches.set(BackwardCFunction, "apply", recorded_custom_backward)
         patches.set(overrides, "has_torch_function", has_other_torch_function)
+        _patch_mindspeed(tracer, patches)
         if torch.distributed.is_available():
             for name in RECEIVE_BUFFERS.keys() & vars(torch.distributed):
                 patches.set(torch.distributed, name, _Collective(tracer, name))

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import wraps
 from typing import Any
 
+from bench_functions.written import WRITTEN, with_written
 from checker.frameworks.base import thread
 from checker.training.recorder.encoding import EncodedRecord, Encoder
 from checker.training.recorder.gradients import find_wiring
@@ -86,7 +87,8 @@ class StepTracer:
         self, record_name: str, api: str, function: Callable, args: tuple, kwargs: dict, attributes: Mapping | None
     ) -> Any:
         name = api.rpartition(".")[2]
-        writes = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+        catalogued = f"Primitive.{name}" if api.startswith("Primitive.") else api
+        writes = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__")) or catalogued in WRITTEN
         record, inputs = self._begin(record_name, args, kwargs, "attributes", attributes)
         before = self._edges_before(inputs)
         result = self._run(record, function, args, kwargs)
@@ -95,7 +97,8 @@ class StepTracer:
         elif inputs:
             record.source = inputs[0], record.tensors[0].pending
         # What a call wrote is its result, even if it returns nothing.
-        outputs = self._end(record, args[0] if writes and args and result is None else result, new=True)
+        results = with_written(catalogued, result, args, kwargs)
+        outputs = self._end(record, args[0] if writes and args and results is None else results, new=True)
         if outputs or api.startswith("Jit.") or (name in _PREDICATES and isinstance(result, bool)):
             self._keep(record, f"{record.name.removesuffix('forward')}backward", inputs, before, outputs)
         else:
