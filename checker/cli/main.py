@@ -15,6 +15,7 @@ from checker.reports.text import one_line
 
 COMMANDS = {
     "run": "check every API call of a dump",
+    "record": "dump the steps of a training command, with no edit of its script",
     "serve": "serve the checks over HTTP",
     "apis": "list the APIs that can be checked",
     "diff": "show what was fixed and what broke between two runs",
@@ -25,6 +26,7 @@ COMMANDS = {
     "checkpoints": "compare two checkpoints",
 }
 MSPROBE_COMMANDS = ("acc_check", "multi_acc_check", "run_ut", "multi_run_ut")
+LAUNCHERS = ("record",)  # they run the user's own command, which follows `--`
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -52,15 +54,19 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     if not argv:
         parser.print_help(sys.stderr)
         parser.exit(2)
+    if chosen in LAUNCHERS:
+        end = argv.index("--") if "--" in argv else len(argv)
+        return parser.parse_args(argv[:end], argparse.Namespace(command_line=argv[end + 1 :]))
     return parser.parse_args(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    users_environment = dict(os.environ)
     # Or `import torch` loads an installed torch_npu, which fails unless CANN's set_env.sh has been sourced.
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     words = list(sys.argv[1:] if argv is None else argv)
     with forgiving_streams() as out, orderly_stops():
-        status = _execute(words)
+        status = _execute(words, users_environment)
         out.flush()
         if out.error and not isinstance(out.error, BrokenPipeError):  # a reader such as `head` may leave early
             print(f"apicheck: cannot write to standard output: {out.error.strerror}", file=sys.stderr)
@@ -69,9 +75,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
 
 
-def _execute(words: list[str]) -> int:
+def _execute(words: list[str], users_environment: dict[str, str]) -> int:
     try:
         args = _parse(words)
+        args.environment = users_environment
         return args.execute(args)
     except ApicheckError as error:
         print("apicheck: " + "\n".join(map(one_line, str(error).split("\n"))), file=sys.stderr)

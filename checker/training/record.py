@@ -2,9 +2,10 @@
 
 import math
 import os
+import shutil
 import warnings
 from collections.abc import Container, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from checker.options import Options
 from checker.plan.merging import selector
 from checker.records import Run
 from checker.reports.folder import output_errors
+from checker.training.loop import loop_of
+from checker.training.loop.steps import Steps, caller_ends_steps
 from checker.training.recorder.keepers import Keeper
 from checker.training.recorder.overflowing import OverflowKeeper, Quota
 from checker.training.recorder.tracer import Interceptor, StepTracer
@@ -34,7 +37,8 @@ class Recording:
     task: `statistics`, `tensor`, or `overflow_check`, which keeps only the first `overflow_nums` calls that overflow.
     level: `L1` for APIs, `L0` for modules, or `mix` for both, the default with a model.
     step: the number of the first step. By default the first that the folder does not hold.
-    steps, ranks: record only these.
+    steps, ranks: record only these. With `steps` and no `step`, the optimizer's update ends a step if nobody calls
+        `step()`.
     include, exclude: globs on a call's name or its API, as for `apicheck run`.
     check: judge the calls while they run, keep only the failures, and write the reports to `path/results/`.
     max_held: with `check`, the GiB of host memory for tensors that wait for their gradients.
@@ -75,6 +79,9 @@ class Recording:
         self._selector = selector(Options(include=include, exclude=exclude))  # type: ignore[arg-type]
         self._tracer: StepTracer | None = None
         self._undo = ExitStack()
+        self._first_step = self._step
+        self._follows_optimizer = steps is not None and step is None
+        self._updates: Steps | None = None  # while the optimizer ends the steps
         unknown = [name for name in settings if not check or name not in CHECK_SETTINGS]
         for valid, expected in (
             (task in TASKS, f"task must be one of {', '.join(TASKS)}, not {task!r}"),
@@ -106,7 +113,10 @@ class Recording:
             if self._checks:
                 self._checks.start()
             self._begin_step()
+            if self._follows_optimizer:
+                self._updates = Steps(loop_of(self._framework), self._after_update, in_graphs=True)
         except BaseException:
+            self._end_step()
             self._finish_checks()
             raise
         Recording._current = self
@@ -116,19 +126,73 @@ class Recording:
         """Ends one step and begins the next."""
         if Recording._current is not self:
             raise OptionError("`step` must be called inside the recording's `with` block")
-        self._end_step()
-        self._begin_step()
+        # A caller that could not be foreseen, such as a trainer's callback, takes over from the optimizer.
+        ended = self._stop_following()
+        if ended > 1:
+            warnings.warn(f"{ended} updates have each ended a step; from here on only step() does", stacklevel=2)
+        if not ended:
+            self._end_step()
+            self._begin_step()
 
     def __exit__(self, kind: type | None, *_: object) -> None:
         if Recording._current is not self:  # a forked child
             return
+        self._close(is_raising=kind is not None)
+        if not self.dumps and kind is None and self._is_selected_rank():
+            warnings.warn(f"nothing was recorded: {self._why_nothing()}", stacklevel=2)
+
+    def _after_update(self) -> bool:
+        """Returns whether the step that begins is recorded."""
+        if self._updates and self._updates.count == 1 and caller_ends_steps(self):
+            self._stop_following()
+            return False
+        self._end_step()
+        self._begin_step()
+        return self._tracer is not None
+
+    def _stop_following(self) -> int:
+        """Returns how many steps the optimizer has ended."""
+        updates, self._updates = self._updates, None
+        if updates is None:
+            return 0
+        updates.close()
+        return updates.count
+
+    def _close(self, is_raising: bool) -> None:
         Recording._current = None
+        is_leftover = self._updates is not None and self._updates.is_between_steps and not is_raising
+        self._stop_following()
         try:
             self._end_step()
+            if is_leftover:
+                self._drop_leftover()
         finally:
             self._finish_checks()
-        if not self.dumps and kind is None and (self._ranks is None or self._rank() in self._ranks):
-            warnings.warn(f"nothing was recorded: no selected {self._framework.name} call ran", stacklevel=2)
+
+    def _drop_leftover(self) -> None:
+        """The logging and saving that follow the last update are no step of their own, unless they hold a finding."""
+        self._step -= 1
+        folder = self._folder()
+        if folder / "dump.json" not in self.dumps or self._task == "overflow_check":
+            return
+        if self._checks:
+            if folder.parent.name in self._checks.failures:
+                return
+            self._checks.rows.pop(folder.parent.name, None)
+        shutil.rmtree(self.dumps.pop().parent)
+        with suppress(OSError):  # it holds another rank's
+            folder.parent.rmdir()
+
+    def _why_nothing(self) -> str:
+        reached = range(self._first_step, self._step)
+        if not self._is_selected_rank():
+            return "no process has one of the selected ranks"
+        if self._steps is None or any(number in self._steps for number in reached):
+            return f"no selected {self._framework.name} call ran"
+        if len(reached) > 1:
+            return f"only steps {reached[0]} to {reached[-1]} ran, and none of them is selected"
+        end = "the optimizer's update" if self._follows_optimizer else "a call of step()"
+        return f"only step {self._first_step} ran, which is not selected; a step ends with {end}"
 
     def _finish_checks(self) -> None:
         if self._checks:
@@ -140,11 +204,15 @@ class Recording:
         # Launchers set these before the process group exists.
         return int(os.environ.get("RANK") or os.environ.get("RANK_ID") or 0) if rank is None else rank
 
+    def _is_selected_rank(self) -> bool:
+        return self._ranks is None or self._rank() in self._ranks
+
+    def _folder(self) -> Path:
+        return self.path / f"step{self._step}" / f"rank{self._rank()}"
+
     def _begin_step(self) -> None:
-        for value, selected in ((self._step, self._steps), (self._rank(), self._ranks)):
-            if selected is not None and value not in selected:
-                return
-        if not self._quota.left:
+        is_selected = (self._steps is None or self._step in self._steps) and self._is_selected_rank()
+        if not is_selected or not self._quota.left:
             return
         keeper = self._keeper()
         self._tracer = StepTracer(self._instrument, keeper, self._level, list(self._modules()))
@@ -196,7 +264,7 @@ class Recording:
 
     def _open_dump(self) -> DumpWriter:
         while True:
-            folder = self.path / f"step{self._step}" / f"rank{self._rank()}"
+            folder = self._folder()
             try:
                 folder.mkdir(parents=True)
                 writer = DumpWriter(folder, self._framework.name, self._task, self._level)

@@ -1,0 +1,49 @@
+"""`apicheck record`."""
+
+import argparse
+import os
+import re
+from pathlib import Path
+
+from checker.cli.launching import launch
+from checker.errors import OptionError
+from checker.reports.folder import output_errors
+from checker.training.record import TASKS
+
+_MOST_NUMBERS = 10_000  # they travel in the environment, where a variable has at most 128 KiB
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "apicheck record [-o DIR] [--steps 0,100] [--task T] [--check] -- COMMAND"
+    add = parser.add_argument
+    add("-o", "--out", type=Path, default="dump", metavar="DIR", help="the dump's folder (default: %(default)s)")
+    add("--steps", type=_numbers, metavar="LIST", help="such as 0,100 or 5-7 (default: all); each ends with an update")
+    add("--task", choices=TASKS, help="what to keep of each call (default: statistics)")
+    add("--check", action="store_true", help="judge the calls while they run, and keep only those that fail")
+    add("--ranks", type=_numbers, metavar="LIST", help="such as 0,7 (default: all)")
+    add("--include", action="append", metavar="GLOB", help="only calls whose name or API matches; repeatable")
+    add("--exclude", action="append", metavar="GLOB", help="no calls whose name or API matches; repeatable")
+    add("--reference", action="append", metavar="FILE", help="with --check: Python file with your own operators")
+
+
+def execute(args: argparse.Namespace) -> int:
+    if args.check and args.task not in (None, "tensor"):
+        raise OptionError(f"--check judges real tensors, so it cannot go with --task {args.task}")
+    if args.reference and not args.check:
+        raise OptionError("--reference needs --check; without it, give the file to `apicheck run`")
+    if args.command_line:
+        with output_errors(args.out):
+            args.out.mkdir(parents=True, exist_ok=True)
+    options = {name: getattr(args, name) for name in ("steps", "task", "check", "ranks", "include", "exclude")}
+    options |= {"path": str(args.out.absolute()), "references": list(map(os.path.abspath, args.reference or ()))}
+    return launch("record", {name: value for name, value in options.items() if value}, args, "nothing was recorded")
+
+
+def _numbers(text: str) -> list[int]:
+    spans = [re.fullmatch(r"\s*([0-9]{1,18})(?:-([0-9]{1,18}))?\s*", part) for part in text.split(",")]
+    ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) for span in spans if span]
+    if len(ranges) < len(spans) or not all(ranges):
+        raise argparse.ArgumentTypeError(f"expected whole numbers such as 0,100 or 5-7, not {text!r}")
+    if sum(map(len, ranges)) > _MOST_NUMBERS:
+        raise argparse.ArgumentTypeError(f"at most {_MOST_NUMBERS:,} can be named; leave the option out for all")
+    return [number for span in ranges for number in span]

@@ -1,0 +1,161 @@
+"""Ends a step when the optimizer has updated the weights, or has skipped that."""
+
+import dis
+import itertools
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from types import CodeType
+from typing import Any
+
+from checker.training.loop.base import Loop, Trap
+from checker.training.patches import Patches
+
+
+class Steps:
+    """Calls `end_step` after each step. Updates by several optimizers with no call of a model between are one step.
+
+    end_step: returns whether `is_between_steps` is wanted of the step that begins.
+    optimizers: only these count. By default all of this process do.
+    in_graphs: also see updates inside MindSpore's compiled code, which waits for the device after each graph.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        end_step: Callable[[], bool | None],
+        optimizers: Sequence[Any] | None = None,
+        *,
+        in_graphs: bool = False,
+    ) -> None:
+        self.count = 0  # of the steps that have ended
+        self.is_between_steps = False  # no model has been called since the last step ended
+        self._loop, self._end_step, self._in_graphs = loop, end_step, in_graphs
+        self._is_fixed = optimizers is not None
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._updated: list[Any] = []  # in this step
+        self._inside: list[Any] | None = None  # those that have updated within the wrapper that is running
+        self._owner: threading.Thread | None = threading.current_thread()
+        self._hooks, self._wrappers, self._graphs = ExitStack(), ExitStack(), Patches()
+        self._trap: Trap | None = None
+        loop.watch_updates(self._hooks, self)
+        self._follow(optimizers if optimizers is not None else loop.optimizers())
+        if not self._is_fixed:  # a trainer makes its optimizer late
+            self._trap = Trap(loop, lambda _: self._follow(loop.optimizers()))
+
+    def close(self) -> None:
+        self._owner = None
+        self._remove_trap()
+        self._graphs.restore()
+        self._wrappers.close()
+        self._hooks.close()
+
+    def updated(self, optimizer: Any) -> None:
+        if not self._counts(optimizer):
+            return
+        if self._inside is not None:
+            self._inside.append(optimizer)
+        else:
+            self._after_update([optimizer])
+
+    def around(self, optimizer: Any, update: Callable[[], Any]) -> Any:
+        """`optimizer` is None for code that may or may not update."""
+        if self._inside is not None or not self._counts(optimizer):
+            result = update()
+            if optimizer is not None:
+                self.updated(optimizer)
+            return result
+        inside = self._inside = [] if optimizer is None else [optimizer]
+        try:
+            result = update()
+        finally:
+            self._inside = None
+        if inside:
+            self._after_update(inside)
+        return result
+
+    def _counts(self, optimizer: Any) -> bool:
+        if threading.current_thread() is not self._owner:
+            return False
+        return optimizer is None or not self._is_fixed or bool(self._driven_by([optimizer]))
+
+    def _driven_by(self, wrappers: Sequence[Any]) -> list[Any]:
+        return [one for one in self._optimizers if any(self._loop.drives(wrapper, one) for wrapper in wrappers)]
+
+    def _after_update(self, optimizers: Sequence[Any]) -> None:
+        self._remove_trap()
+        self.is_between_steps = False
+        if not all(self._driven_by([optimizer]) for optimizer in optimizers):
+            self._follow([*self._loop.optimizers(), *optimizers])
+        driven = [weakref.ref(optimizer) for optimizer in self._driven_by(optimizers)]
+        is_again = any(optimizer in self._updated for optimizer in driven)
+        self._updated += driven
+        others_wait = any(weakref.ref(optimizer) not in self._updated for optimizer in self._optimizers)
+        if others_wait and not is_again:
+            self._trap = Trap(self._loop, lambda _: self._end(is_model_called=True), self._is_own_call)
+        else:
+            self._end()
+
+    def _is_own_call(self, module: Any) -> bool:
+        return threading.current_thread() is self._owner and self._loop.is_model(module)
+
+    def _on_next_call(self, _: Any) -> None:
+        self.is_between_steps = False
+
+    def _follow(self, optimizers: Sequence[Any]) -> None:
+        self._optimizers = weakref.WeakSet(optimizers)
+        self._wrappers.close()
+        self._loop.watch_wrappers(self._wrappers, self, optimizers)
+        self._graphs.restore()
+        self._watch_graphs()
+
+    def _watch_graphs(self) -> None:
+        self._graphs = Patches()
+        if self._in_graphs and self._owner:
+            self._loop.watch_compiled(self._graphs, self, self._optimizers)
+
+    def _end(self, is_model_called: bool = False) -> None:
+        self._updated, self.is_between_steps = [], not is_model_called
+        self.count += 1
+        # A recorded step replaces the same functions. Ours stay outermost, so that no step ends inside one of its own.
+        self._graphs.restore()
+        try:
+            is_watched = self._end_step()
+        finally:
+            self._watch_graphs()
+        if is_watched and self.is_between_steps:
+            self._trap = Trap(self._loop, self._on_next_call, self._is_own_call)
+
+    def _remove_trap(self) -> None:
+        if self._trap:
+            self._trap.remove()
+            self._trap = None
+
+
+def caller_ends_steps(owner: object) -> bool:
+    """Whether the code that is running calls `owner.step` anywhere, under a name that it has for `owner` now.
+
+    A loop may update many times before it first does, and by then the steps would have been cut in the wrong places.
+    """
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    frames = [frame for frame in frames if not frame.f_globals.get("__name__", "").startswith("checker.")]
+    scopes = [scope for frame in frames for scope in (frame.f_locals, frame.f_globals)]
+    scopes += [getattr(frame.f_locals.get("self"), "__dict__", {}) for frame in frames]
+    names = [name for scope in scopes for name, value in list(scope.items()) if value is owner]
+    return bool(names) and any(
+        first.argval in names and second.argval == "step"
+        for frame in frames
+        for code in _with_inner_code(frame.f_code)
+        if "step" in code.co_names
+        for first, second in itertools.pairwise(dis.get_instructions(code))
+    )
+
+
+def _with_inner_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_inner_code(constant)
