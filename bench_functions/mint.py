@@ -8,6 +8,7 @@ import torch
 from bench_functions.adapters import DETACHED_WEIGHTS, adapted, as_int64, detached, respelled, tensor_operands
 from bench_functions.api import Arguments, Table
 from bench_functions.arguments import INDEX, INPUT, OTHER, TARGET, Arg
+from bench_functions.mindspore_ops.casting import following_the_cell
 from bench_functions.pytorch import TORCH, layers, linalg, namesakes, nn, redefined, same
 
 _AS_IN_TORCH = """abs acos acosh addbmm addcdiv addcmul addmm addmv allclose amax amin arccos arccosh arcsinh arctan
@@ -108,6 +109,7 @@ _NN: Table = {
     "one_hot": respelled(adapted(TORCH["one_hot"], as_int64(INPUT)), "tensor as input, num_classes"),
     "softmax": respelled(nn.TABLE["softmax"], "input, /, dim, dtype"),
 }
+_NN |= following_the_cell(_NN, "softmax")
 for _name, _signature in LOSS_SIGNATURES.items():
     _targets = [as_int64(TARGET)] if _name in ("cross_entropy", "nll_loss") else []
     _NN[_name] = respelled(adapted(TORCH[_name], DETACHED_WEIGHTS, *_targets), _signature)

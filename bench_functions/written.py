@@ -1,6 +1,7 @@
 """The arguments that an operator writes to and does not return. Imports no framework, since the recorder reads it.
 
 A record, a device and a reference all give them as further outputs, after any that the call returns.
+MindSpore's optimizer kernels are known by their state alone.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +10,32 @@ from typing import Any
 _CACHES = {2: "key_cache", 3: "value_cache"}
 _OUT_OF_UNPADDED = {7: "out"}
 
+# By Primitive: its first arguments, with `_` for one that is not updated.
+_OPTIMIZER_STATE = {
+    "Adam": "var m v",
+    "AdamWeightDecay": "var m v",
+    "ApplyAdaMax": "var m v",
+    "ApplyAdadelta": "var accum accum_update",
+    "ApplyAdagrad": "var accum",
+    "ApplyAdagradV2": "var accum",
+    "ApplyAdamWithAmsgradV2": "var m v vhat",
+    "ApplyCenteredRMSProp": "var mean_gradient mean_square moment",
+    "ApplyFtrl": "var accum linear",
+    "ApplyGradientDescent": "var",
+    "ApplyMomentum": "variable accumulation",
+    "ApplyProximalAdagrad": "var accum",
+    "ApplyRMSProp": "var mean_square moment",
+    "SGD": "parameters _ _ accum _ stat",
+}
+# What these return only repeats the first of their state, and some of the CPU's kernels never write it.
+OPTIMIZER_KERNELS = {
+    f"Primitive.{name}": {at: keyword for at, keyword in enumerate(keywords.split()) if keyword != "_"}
+    for name, keywords in _OPTIMIZER_STATE.items()
+}
+
 # By dumped name: the position and the keyword of each.
 WRITTEN: dict[str, dict[int, str]] = {
+    **OPTIMIZER_KERNELS,
     "MindSpeed.npu_apply_fused_adamw_v2": {0: "param", 2: "exp_avg", 3: "exp_avg_sq", 4: "max_exp_avg_sq"},
     "MindSpeed.npu_groupmatmul_add_fp32": {3: "grad"},
     "MindSpeed.npu_matmul_add_fp32": {2: "grad"},
@@ -47,7 +72,9 @@ def with_written(name: str, result: Any, args: Sequence[Any], kwargs: Mapping[st
     """The outputs of a call that has just run."""
     if name not in WRITTEN:
         return result
-    returned = () if result is None else result if isinstance(result, tuple) else (result,)
+    if result is None or name in OPTIMIZER_KERNELS:
+        result = ()
+    returned = result if isinstance(result, tuple) else (result,)
     return *returned, *written_arguments(name, args, kwargs)
 
 

@@ -1,7 +1,6 @@
-"""Primitives of norms, losses, dropout, attention and optimizers."""
+"""Primitives of norms, losses, dropout and attention."""
 
 import math
-import pkgutil
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
@@ -12,14 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from bench_functions.adapters import respelled
-from bench_functions.api import Api, Arguments, Draw, Kind, Randomness, Reading, Table
-from bench_functions.arguments import Arg, at_least_single, plain, store
+from bench_functions.api import Api, Arguments, Draw, Kind, Randomness, Table
+from bench_functions.arguments import Arg, at_least_single, plain
 from bench_functions.canonical import only
 from bench_functions.constraints import class_targets, non_negative, normalised
-from bench_functions.fusion import attention_rows, experts, norms, optimizers
+from bench_functions.fusion import attention_rows, experts, norms
 from bench_functions.fusion.attention_calls import unpack_bits
-from bench_functions.fusion.optimizers import optimizer
-from bench_functions.guesses import Guess
 from bench_functions.mindspore_ops.layers import batch_norm_with_statistics
 from bench_functions.primitives.attributes import Attributes, Outputs, guessed, inferred
 from bench_functions.primitives.fitting import fitted_epsilons, fitted_keep_prob, has_unusual_epsilon
@@ -222,46 +219,6 @@ def _group_attributes(arguments: Arguments, outputs: Outputs) -> Iterator[Attrib
         yield {"split_item": split_item, "group_type": group_type, "transpose_a": a, "transpose_b": b}
 
 
-def _adam(var: Tensor, m: Tensor, v: Tensor, *args: Any, use_nesterov: bool = False, **_: Any) -> Any:
-    return optimizers.adam((var, m, v), args[-1], args[:-1], use_nesterov)
-
-
-def _momentum(var: Tensor, velocity: Tensor, lr: Any, grad: Tensor, momentum: Any, **attributes: Any) -> Tensor:
-    lr, momentum = optimizers.scalars(var, lr, momentum)
-    moved = velocity.clone() * momentum + grad
-    result = var - lr * (grad + moved * momentum if attributes.get("use_nesterov") else moved)
-    store(var, result)
-    store(velocity, moved)
-    return result.to(var.dtype)
-
-
-def _sgd(
-    var: Tensor, grad: Tensor, lr: Tensor, velocity: Tensor, momentum: Tensor, first: Tensor, **attributes: Any
-) -> Tensor:
-    """Without momentum the velocity stays as it is, and so does the mark of the first step."""
-    grad = grad + attributes.get("weight_decay", 0.0) * var
-    moved = grad.where(first > 0, velocity.clone() * momentum + grad * (1 - attributes.get("dampening", 0.0)))
-    step = grad + moved * momentum if attributes.get("nesterov") else moved
-    result = var - lr * step.where(momentum > 0, grad)
-    store(var, result)
-    store(velocity, moved.where(momentum > 0, velocity))
-    store(first, first.masked_fill((momentum > 0) & (first > 0), 0))
-    return result
-
-
-def _adam_step(name: str, reference: Any) -> Api:
-    """The CPU kernels update the state and leave their outputs unwritten, so a replay reads the state."""
-
-    def on_device(*args: Any, **attributes: Any) -> Any:
-        pkgutil.resolve_name(f"mindspore.ops.{name}")(**attributes)(*args)
-        return args[:3]
-
-    def restore(arguments: Arguments, _: Outputs) -> list[Reading]:
-        return [Reading(arguments, "the outputs are taken to be the updated state", Guess(telling=True))]
-
-    return optimizer(reference, constrain=non_negative(Arg(2, "v")), path=on_device, restore=restore)
-
-
 _attention = partial(inferred, complete=False)  # another window leaves the first rows as they are
 _SAVING_RSTD = TORCH["layer_norm"].derive(_layer_norm, statistics=(1, 2))
 _LAYER_NORM = _norm(
@@ -319,8 +276,4 @@ TABLE: Table = {
     "PromptFlashAttention": _attention(attention_rows.PROMPT, "num_heads", _inference_attributes),
     "IncreFlashAttention": _attention(attention_rows.INCREMENTAL_PRIMITIVE, "num_heads", _inference_attributes),
     "GroupedMatmul": inferred(experts.GROUPED_MATMUL, "split_item", _group_attributes, tried=True),
-    "Adam": guessed(_adam_step("Adam", _adam), "use_nesterov", False, True, telling=True),
-    "AdamWeightDecay": _adam_step("AdamWeightDecay", optimizers.adam_weight_decay),
-    "ApplyMomentum": guessed(optimizer(_momentum), "use_nesterov", False, True, complete=True),
-    "SGD": guessed(optimizer(_sgd), "nesterov", False, True, telling=True),
 }

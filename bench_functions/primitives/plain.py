@@ -11,6 +11,7 @@ from bench_functions.adapters import respelled
 from bench_functions.api import Api, Kind, Table
 from bench_functions.arguments import plain
 from bench_functions.pytorch import TORCH
+from bench_functions.trees import map_leaves
 
 FUNCTIONS = mindspore_ops.TABLE | mint.TABLE | mindspore_tensor.TABLE | fusion.TABLES["mindspore"]
 FUNCTIONAL = {
@@ -65,6 +66,10 @@ def _slice(input: Tensor, dim: int, start: int, end: int, step: int) -> Tensor:
     return input[(slice(None),) * (dim % input.dim()) + (slice(start, end, step),)]
 
 
+def _cast_floats(dtype: torch.dtype, data: Any) -> Any:
+    return map_leaves(lambda x: x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x, data)
+
+
 _FIRST_ARGUMENT = Api(lambda value, *_: value, Kind.EXACT)
 
 TABLE: Table = {
@@ -82,6 +87,10 @@ TABLE: Table = {
     "DivNoNan": TORCH["div"].derive(_divide_or_zero, restore=None),
     "FillV2": Api(lambda shape, value: torch.as_tensor(value).expand(plain(shape)), Kind.EXACT),
     "GeLU": respelled(FUNCTIONAL["gelu"], "input, *, approximate='tanh'"),
+    "MixedPrecisionCast": Api(
+        _cast_floats, Kind.EXACT, casts=True, path="mindspore.ops.operations._inner_ops.MixedPrecisionCast"
+    ),
     "PReLU": FUNCTIONAL["prelu"].derive(autocast=True),
+    "SquareSumAll": TORCH["sum"].derive(lambda x, y: (x.square().sum(), y.square().sum())),
     "SquaredDifference": Api(lambda x, y: (x - y) ** 2, Kind.POINTWISE, composite=True),
 }

@@ -9,7 +9,7 @@ import torch
 
 from bench_functions.api import Arguments
 from bench_functions.counterparts import to_mindspore
-from bench_functions.written import written_arguments
+from bench_functions.written import OPTIMIZER_KERNELS, written_arguments
 from checker.devices.base import writes_arguments
 from checker.devices.resolve import LOADERS, NAMESPACES, candidate_paths
 from checker.inputs.layouts import axis_order
@@ -83,6 +83,8 @@ def tested_lines(trial: Trial, framework: str, installed: bool) -> tuple[list[st
     if loader := LOADERS.get(name.partition(".")[0]):
         loading = [f"from {loader[0]} import {loader[1]}", f"{loader[1]}()"]
     if state := ", ".join(map(write, written_arguments(name, arguments.args, arguments.kwargs))):
+        if name in OPTIMIZER_KERNELS:
+            return [*loading, call, f"return [{state}]"], module
         return [*loading, f"result = {call}", f"return [{state}] if result is None else [result, {state}]"], module
     if writes and words:
         return [*loading, f"result = {call}", f"return {words[0]} if result is None else result"], module

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from bench_functions.api import Arguments
 from bench_functions.catalogue import lookup
+from bench_functions.written import WRITTEN
 from checker.records import Status
 from tests.catalogue.oracles import ORACLES
 
@@ -134,6 +135,9 @@ def test_a_reference_updates_its_state_as_mindspore_does(name, args, named):
         getattr(ms.ops, name)(*theirs, **named).asnumpy()
     else:
         str(getattr(ms.ops, name)(**named)(*theirs))
-    lookup("mindspore", f"{'Functional' if name.islower() else 'Primitive'}.{name}").reference(*ours, **named)
+    api = f"{'Functional' if name.islower() else 'Primitive'}.{name}"
+    outputs = lookup("mindspore", api).reference(*ours, **named)
+    for at, state in zip(WRITTEN.get(api, ()), outputs, strict=False):
+        ours[at] = state
     torch.testing.assert_close(ours, [T(x.asnumpy()) for x in theirs])
     assert not all(map(torch.equal, ours, args))

@@ -2,7 +2,6 @@
 
 import inspect
 import pkgutil
-from functools import partial
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from bench_functions.api import Arguments, Draw, Reading, Recorded, Unsupported
 from bench_functions.arguments import tensors
 from bench_functions.guesses import Guess
 from bench_functions.primitives import TABLE
+from bench_functions.written import giving_written
 
 ms = pytest.importorskip("mindspore")
 GENERATOR = torch.Generator().manual_seed(0)
@@ -128,6 +128,9 @@ CASES = [
     ("AdamWeightDecay", {}, [*STATE, 0.1, 0.9, 0.999, 1e-8, 0.01, x(5)]),
     ("ApplyMomentum", {}, [x(5), x(5), ONE / 9, x(5), ONE / 2]),
     ("SGD", {"nesterov": True}, [x(5), x(5), ONE / 9, x(5), ONE / 2, x(5).gt(0).float()]),
+    ("ApplyAdagrad", {}, [*STATE[::2], ONE / 9, x(5)]),
+    ("ApplyGradientDescent", {}, [x(5), ONE / 9, x(5)]),
+    ("SquareSumAll", {}, [CUBE, CUBE.cos()]),
     ("DivNoNan", {}, [CUBE, CUBE.round()]),
     ("FillV2", {}, [(2, 3), ONE]),
     ("Flatten", {}, [CUBE]),
@@ -157,12 +160,11 @@ def on_device(name, args, attributes):
             return tuple(map(upload, value))
         if isinstance(value, torch.dtype):
             return getattr(ms, str(value).removeprefix("torch."))
-        return ms.Tensor(value.contiguous().numpy()) if torch.is_tensor(value) else value
+        return ms.Tensor(value.contiguous().numpy().copy()) if torch.is_tensor(value) else value
 
     ms.runtime.launch_blocking()
-    path, attributes = TABLE[f"Primitive.{name}"].path, {key: upload(value) for key, value in attributes.items()}
-    call = partial(path, **attributes) if callable(path) else primitive(name)(**attributes)
-    result = call(*map(upload, args))
+    call = primitive(name)(**{key: upload(value) for key, value in attributes.items()})
+    result = giving_written(f"Primitive.{name}", call)(*map(upload, args))
     return [torch.tensor(y.asnumpy()) for y in (result if isinstance(result, (tuple, list)) else [result])]
 
 
@@ -224,7 +226,7 @@ def test_only_a_complete_search_makes_a_mismatch_certain():
 def test_recorded_attributes_are_not_guessed_again():
     given = Arguments([CUBE], {"axis": 0})
     (reading,) = TABLE["Primitive.Softmax"].restore(given, [])
-    assert reading.arguments is given and reading.guess is None
+    assert reading.arguments.kwargs == {"axis": 0} and reading.guess is None
 
 
 @pytest.mark.parametrize(
