@@ -30,6 +30,10 @@ from checker.records import SkipReason
 from checker.scoring.precision import is_inexact
 
 _NZ_FORMAT = 29  # CANN's number for it
+_STAYED_COMPILED = (
+    "this code ran compiled, so the dump has none of its calls; use checker.record without keep_compiled, "
+    "or dump its kernels (msprobe's level L2)"
+)
 
 
 @dataclass
@@ -131,7 +135,8 @@ def read_real(case: Case, spec: TensorSpec) -> torch.Tensor:
 def build_trials(case: Case, device: str | None, constrain: bool = True) -> Iterator[list[Trial]]:
     """Each call that the record may stand for, with its alternatives. `device` is the kind that runs or ran it."""
     if not (api := lookup(case.framework, case.call.api)):
-        raise Skip(SkipReason.NO_REFERENCE, f"the catalogue has no reference for {case.call.api}")
+        lacking = f"the catalogue has no reference for {case.call.api}"
+        raise Skip(SkipReason.NO_REFERENCE, _STAYED_COMPILED if case.call.api.startswith("Jit.") else lacking)
     with rebuilding():
         dumped = _as_dumped(case, api)
         readings: Iterable[tuple[int, Reading]] = enumerate(

@@ -40,6 +40,7 @@ class Recording:
     steps, ranks: record only these. With `steps` and no `step`, the optimizer's update ends a step if nobody calls
         `step()`.
     include, exclude: globs on a call's name or its API, as for `apicheck run`.
+    keep_compiled: leave MindSpore's `jit` functions and GRAPH_MODE compiled. Each is then one call, and not judged.
     check: judge the calls while they run, keep only the failures, and write the reports to `path/results/`.
     max_held: with `check`, the GiB of host memory for tensors that wait for their gradients.
     settings: with `check`, options of `checker.check` such as `standard` and `workers`.
@@ -61,6 +62,7 @@ class Recording:
         exclude: Iterable[str] | str = (),
         overflow_nums: int = 1,
         framework: str | None = None,
+        keep_compiled: bool = False,
         check: bool = False,
         max_held: float | None = None,
         **settings: Any,
@@ -70,6 +72,7 @@ class Recording:
         self.run: Run | None = None  # with `check`, the verdicts once the block has ended
         self._framework = _choose_framework(model, framework)
         self._instrument = _instrument(self._framework)
+        self._instrument.keeps_compiled = keep_compiled
         self._models = model
         self._task = task = task or ("tensor" if check else "statistics")
         self._level = level or ("L1" if model is None or check or task == "overflow_check" else "mix")

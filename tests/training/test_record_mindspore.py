@@ -63,7 +63,7 @@ def test_a_model_with_a_compiled_optimizer(tmp_path):
     assert read_parents(dump)[convolution.name] == "Cell.conv.Conv2d.0"
     # These were bound before the recording began.
     assert "self.activation(x)" in read_sites(dump, ["MintFunctional.silu.0"])["MintFunctional.silu.0"].code
-    assert {"Mint.add.0", "Jit.Adam.0"} <= calls.keys()
+    assert {"Mint.add.0", "Primitive.adam.Adam.0"} <= calls.keys()
 
 
 def test_each_call_gets_its_own_gradients(tmp_path):

@@ -14,7 +14,6 @@ from mindspore import mint, ops
 from mindspore.communication import comm_func
 
 from checker.dump.dtypes import parse_dtype, spell_dtype
-from checker.errors import OptionError
 from checker.frameworks.mindspore import current_device
 from checker.training.patches import Patches
 from checker.training.recorder.instrument import (
@@ -24,10 +23,10 @@ from checker.training.recorder.instrument import (
     GradientEdge,
     newest,
 )
+from checker.training.recorder.mindspore_jit import jit_module, open_compiled_code
 from checker.training.recorder.tracer import Interceptor, StepTracer
 
-_executors = sys.modules[ms.jit.__module__]  # it moved in MindSpore 2.9
-_JitExecutor, _pynative_executor = _executors._JitExecutor, _executors._pynative_executor
+_pynative_executor = jit_module._pynative_executor
 
 _METHODS = (*OPERATORS, "__getitem__", "__setitem__", "__bool__")
 _NOT_OPERATORS = ("mindspore.ops.function.grad", "mindspore.ops.function.vmap", "mindspore.ops.primitive")
@@ -64,11 +63,9 @@ class MindSporeInstrument(Interceptor):
 
     @contextmanager
     def installed(self, tracer: StepTracer) -> Iterator[None]:
-        if ms.get_context("mode") == ms.GRAPH_MODE:
-            raise OptionError("a compiled graph has no calls to record; use mindspore.set_context(mode=PYNATIVE_MODE)")
         self._device = current_device()
         patches = Patches()
-        call_module, run_backward = self.framework.module_type.__call__, _pynative_executor.grad
+        run_backward = _pynative_executor.grad
 
         def recorded_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not tracer.observes():
@@ -81,7 +78,9 @@ class MindSporeInstrument(Interceptor):
 
         try:
             self._patch_functions(tracer, patches)
-            self._patch_units(tracer, patches)
+            self._patch_primitives(tracer, patches)
+            self._patch_compiled_code(tracer, patches)
+            call_module = self.framework.module_type.__call__
             patches.set(self.framework.module_type, "__call__", recorded_module)
             patches.set(_pynative_executor, "grad", recorded_backward)
             yield
@@ -122,10 +121,13 @@ class MindSporeInstrument(Interceptor):
             if type(module) is types.ModuleType and not inner:
                 yield module
 
-    def _patch_units(self, tracer: StepTracer, patches: Patches) -> None:
-        """Primitives, and functions under `jit`."""
-        run_jit = _JitExecutor.__call__
+    def _patch_compiled_code(self, tracer: StepTracer, patches: Patches) -> None:
+        def call_compiled(api: str, run: Callable, args: tuple, kwargs: dict) -> Any:
+            return tracer.call(api, run, args, kwargs) if tracer.observes() else run(*args, **kwargs)
 
+        open_compiled_code(patches, lambda: tracer.observes() and not self.keeps_compiled, call_compiled)
+
+    def _patch_primitives(self, tracer: StepTracer, patches: Patches) -> None:
         def recorded_primitive(call: Callable) -> Callable:
             @wraps(call)
             def recorded(primitive: Any, *args: Any, **kwargs: Any) -> Any:
@@ -140,28 +142,12 @@ class MindSporeInstrument(Interceptor):
 
             return recorded
 
-        def recorded_jit(executor: Any, *args: Any, **kwargs: Any) -> Any:
-            bound = args[:1] if executor.obj is not None else ()
-
-            def run(*args: Any, **kwargs: Any) -> Any:
-                patches.restore()  # the compiler parses the source of each function that it meets
-                try:
-                    return run_jit(executor, *bound, *args, **kwargs)
-                finally:
-                    patches.reapply()
-
-            if not tracer.observes():
-                return run(*args[len(bound) :], **kwargs)
-            name = type(executor.obj).__name__ if bound else executor.fn.__name__.strip("<>")
-            return tracer.call(f"Jit.{name}", run, args[len(bound) :], kwargs)
-
         kinds = [ops.Primitive]
         for kind in kinds:
             kinds += kind.__subclasses__()
         for kind in set(kinds):
             if "__call__" in vars(kind):
                 patches.set(kind, "__call__", recorded_primitive(kind.__call__))
-        patches.set(_JitExecutor, "__call__", recorded_jit)
 
     def describe(self, tensor: Any) -> dict[str, Any]:
         entry = {"type": "mindspore.Tensor", "dtype": _spell(str(tensor.dtype)), "shape": list(tensor.shape)}
@@ -220,7 +206,7 @@ class MSAdapterInstrument(MindSporeInstrument):
     def _is_operator(self, function: Any) -> bool:
         return "autograd" not in function.__module__
 
-    def _patch_units(self, tracer: StepTracer, patches: Patches) -> None:
+    def _patch_primitives(self, tracer: StepTracer, patches: Patches) -> None:
         """The adapter's dump has PyTorch's names only."""
 
 

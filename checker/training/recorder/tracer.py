@@ -268,6 +268,8 @@ class StepTracer:
 class Interceptor(Instrument):
     """An instrument that can also send its framework's calls to a tracer."""
 
+    keeps_compiled = False  # compiled code stays one call, where it could be run uncompiled
+
     @abstractmethod
     def installed(self, tracer: StepTracer) -> AbstractContextManager:
         """While it lasts, API calls, module calls and backward passes go through the tracer."""
