@@ -174,7 +174,7 @@ class MindSporeDevice:
     def prepare(self, call: DeviceCall) -> Execution:
         api, arguments = call.api, call.arguments
         if self.environment.device == "cpu":
-            ms.ms_memory_recycle()  # the CPU's scatter keeps the mode of an earlier call (docs/findings.md)
+            ms.ms_memory_recycle()  # the CPU's scatter keeps the mode of an earlier call (docs/reference/findings.md)
         function, uploaded, buffers = self._function(call.framework, call.name, api, arguments), [], []
         for tensor in arguments.tensors:
             if call.guarded and tensor.numel() > 1 and _keeps_bits(tensor.dtype):

@@ -1,4 +1,4 @@
-"""How much input is accepted. docs/dumps.md lists the same figures."""
+"""How much input is accepted. docs/reference/dumps.md lists the same figures."""
 
 GIB = 2**30
 

@@ -1,7 +1,7 @@
 """Names the likely cause of a finding, where its pattern shows one.
 
-Each test states what a cause predicts and checks that on the output; docs/results.md lists them. They work on a
-bounded sample, so only finding the wrong elements takes time in proportion to the tensor.
+Each test states what a cause predicts and checks that on the output; docs/reference/results.md lists them. They
+work on a bounded sample, so only finding the wrong elements takes time in proportion to the tensor.
 """
 
 import math

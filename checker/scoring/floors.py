@@ -1,6 +1,6 @@
 """The floor of each element's limit: the error beyond rounding that an honest kernel may make there.
 
-docs/verdicts.md gives the reasons for each term.
+docs/internals/verdicts.md gives the reasons for each term.
 """
 
 import math

@@ -21,7 +21,7 @@ class Oracle:
     arity: int = 1
     points: tuple | None = None  # for each argument, where the usual ones do not suit
     call: Callable = lambda reference, *tensors: reference(*tensors)
-    accuracy: float = 0  # where docs/catalogue.md says that the reference has fewer digits than float64
+    accuracy: float = 0  # where docs/internals/development.md says that the reference has fewer digits than float64
 
     def at(self, *point, bits=BITS):
         """None at a pole, and NaN outside the real domain."""

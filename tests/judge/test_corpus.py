@@ -33,7 +33,7 @@ MODELS = [
     *(f"pt-resnet-{kind}" for kind in ("tensor", "mix", "8.2.1", "1.3.0")),
     "pt-gpt2-stats",
 ]
-DEFECTS = {"ms-llama-stats-fp16": {("MintFunctional.silu", Status.WARNING)}}  # shown in docs/findings.md
+DEFECTS = {"ms-llama-stats-fp16": {("MintFunctional.silu", Status.WARNING)}}  # shown in docs/reference/findings.md
 
 
 @pytest.mark.parametrize("name", MODELS)

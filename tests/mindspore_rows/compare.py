@@ -13,7 +13,7 @@ from bench_functions.trees import leaves, map_leaves
 
 
 def namespace():
-    """What the calls in calls.txt and docs/findings.md may name."""
+    """What the calls in calls.txt and docs/reference/findings.md may name."""
     random = np.random.default_rng(0)
 
     def f32(values):

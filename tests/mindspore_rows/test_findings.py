@@ -1,4 +1,4 @@
-"""docs/findings.md says what MindSpore really returns, and leaves out nothing that the sweep flags."""
+"""docs/reference/findings.md says what MindSpore really returns, and leaves out nothing that the sweep flags."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,7 @@ from checker import check
 from checker.records import Status
 from tests.mindspore_rows import compare
 
-PAGE = (Path(__file__).parents[2] / "docs" / "findings.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "reference" / "findings.md").read_text()
 ROWS = re.findall(r"^\| [^|]+ \| `([^`]+)` \| (value|grad \d) \| ([^|]+) \| ([^|]+) \|", PAGE, re.MULTILINE)
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 CALLS = [line for line in Path(__file__).with_name("calls.txt").read_text().splitlines() if line[:1] not in ("", "#")]
 NO_GRADIENT = re.compile("bprop not defined|unregistered|Unsupported op|must be a type of|SliceGrad|InplaceCopy")
 NUMBER = re.compile(r"(?<![\w.])(?:-?\d+\.?\d*(?:e[+-]\d+)?|True|False|nan|-?inf)")
-# Examples that show a defect listed in docs/findings.md, take minutes, misplace their output, print a
+# Examples that show a defect listed in docs/reference/findings.md, take minutes, misplace their output, print a
 # dtype's name, or belong to older versions.
 LEFT_OUT = {"Tensor.repeat_interleave", "Functional.aminmax", "Functional.conv3d", "Tensor.type", "Tensor.__imatmul__"}
 

@@ -25,7 +25,8 @@ _log = logging.getLogger("apicheck")
 class Monitor:
     """Records statistics of a model and its optimizer at every step, and alerts on NaN and spikes.
 
-    `config` is a JSON file, which is read again when it changes, or a dict; `keys` override it. See docs/monitor.md.
+    `config` is a JSON file, which is read again when it changes, or a dict; `keys` override it.
+    See docs/guides/monitor.md.
     """
 
     def __init__(

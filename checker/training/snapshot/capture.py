@@ -49,7 +49,7 @@ def snapshot(
     batches: int = 3,
     ranks: Iterable[int] | None = None,
 ) -> "Snapshot":
-    """Starts a snapshot of this run at `path`. See docs/configuration.md.
+    """Starts a snapshot of this run at `path`. See docs/guides/configuration.md.
 
     `files` are launch scripts and YAML or JSON files, and `hyperparameters` is a dict, Namespace or dataclass.
     It is complete once the model has seen `batches` batches, or at `close()` or exit.
