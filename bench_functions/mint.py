@@ -8,7 +8,7 @@ import torch
 from bench_functions.adapters import DETACHED_WEIGHTS, adapted, as_int64, detached, respelled, tensor_operands
 from bench_functions.api import Arguments, Table
 from bench_functions.arguments import INDEX, INPUT, OTHER, TARGET, Arg
-from bench_functions.mindspore_ops.casting import following_the_cell
+from bench_functions.cell_dtype import following_the_cell
 from bench_functions.pytorch import TORCH, layers, linalg, namesakes, nn, redefined, same
 
 _AS_IN_TORCH = """abs acos acosh addbmm addcdiv addcmul addmm addmv allclose amax amin arccos arccosh arcsinh arctan

@@ -1,8 +1,8 @@
 """`mindspore.ops`, which dumps call `Functional`. `OPS`, by bare name, is also what the Tensor methods derive from."""
 
 from bench_functions.api import Table
+from bench_functions.cell_dtype import following_the_cell
 from bench_functions.mindspore_ops import elementwise, indexing, layers, linalg, losses, reductions, shapes, vision
-from bench_functions.mindspore_ops.casting import following_the_cell
 from bench_functions.mindspore_ops.spelling import with_own_keywords
 
 OPS: Table = {
