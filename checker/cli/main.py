@@ -16,6 +16,7 @@ from checker.reports.text import one_line
 COMMANDS = {
     "run": "check every API call of a dump",
     "record": "dump the steps of a training command, with no edit of its script",
+    "monitor": "write statistics of each step of a training command, and alert on NaN and spikes",
     "serve": "serve the checks over HTTP",
     "apis": "list the APIs that can be checked",
     "diff": "show what was fixed and what broke between two runs",
@@ -26,7 +27,10 @@ COMMANDS = {
     "checkpoints": "compare two checkpoints",
 }
 MSPROBE_COMMANDS = ("acc_check", "multi_acc_check", "run_ut", "multi_run_ut")
-LAUNCHERS = ("record",)  # they run the user's own command, which follows `--`
+LAUNCHERS = (
+    "record",
+    "monitor",
+)  # they run the user's own command, which follows `--`
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

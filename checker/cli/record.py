@@ -10,6 +10,7 @@ from checker.errors import OptionError
 from checker.reports.folder import output_errors
 from checker.training.record import TASKS
 
+_AS_GIVEN = ("steps", "task", "check", "ranks", "include", "exclude", "keep_compiled")
 _MOST_NUMBERS = 10_000  # they travel in the environment, where a variable has at most 128 KiB
 
 
@@ -23,6 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=_numbers, metavar="LIST", help="such as 0,7 (default: all)")
     add("--include", action="append", metavar="GLOB", help="only calls whose name or API matches; repeatable")
     add("--exclude", action="append", metavar="GLOB", help="no calls whose name or API matches; repeatable")
+    add("--keep-compiled", action="store_true", help="leave MindSpore's jit and GRAPH_MODE compiled, and unjudged")
     add("--reference", action="append", metavar="FILE", help="with --check: Python file with your own operators")
 
 
@@ -34,7 +36,7 @@ def execute(args: argparse.Namespace) -> int:
     if args.command_line:
         with output_errors(args.out):
             args.out.mkdir(parents=True, exist_ok=True)
-    options = {name: getattr(args, name) for name in ("steps", "task", "check", "ranks", "include", "exclude")}
+    options = {name: getattr(args, name) for name in _AS_GIVEN}
     options |= {"path": str(args.out.absolute()), "references": list(map(os.path.abspath, args.reference or ()))}
     return launch("record", {name: value for name, value in options.items() if value}, args, "nothing was recorded")
 

@@ -117,7 +117,7 @@ class Recording:
                 self._checks.start()
             self._begin_step()
             if self._follows_optimizer:
-                self._updates = Steps(loop_of(self._framework), self._after_update, in_graphs=True)
+                self._updates = Steps(loop_of(self._framework), self._after_update)
         except BaseException:
             self._end_step()
             self._finish_checks()

@@ -5,11 +5,11 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from functools import wraps
 from typing import Any, Protocol
 
 from checker.frameworks.base import Framework, thread
 from checker.training.patches import Patches
+from checker.training.wrapping import wrap
 
 
 class Updates(Protocol):
@@ -77,6 +77,16 @@ class Loop(ABC):
     @abstractmethod
     def watch_updates(self, hooks: ExitStack, updates: Updates) -> None: ...
 
+    def before_calls(self, patches: Patches, notify: Callable[[Any], None]) -> None:
+        """Of any module. Unlike a hook, `notify(module)` may add and remove the module's hooks."""
+
+        def call(call_module: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not (self.is_compiling() or thread.unobserved):
+                notify(module)
+            return call_module(module, *args, **kwargs)
+
+        wrap(patches, self.framework.module_type, "__call__", call)
+
     def watch_wrappers(self, hooks: ExitStack, updates: Updates, optimizers: Sequence[Any]) -> None:  # noqa: B027
         """Of the libraries that call an optimizer on the user's behalf."""
 
@@ -141,30 +151,41 @@ class Loop(ABC):
     def master_of(self, weight: Any) -> Any:
         return weight
 
-    def before_training(self, notify: Callable[[Any], None], accepts: Callable[[Any], bool] | None = None) -> None:
-        """Calls `notify` once, with the first module that is called, or with None where no call of one will show."""
-        patches, waiting = Patches(), True
+    def after_next_optimizer(self, patches: Patches, notify: Callable[[], None]) -> None:
+        """Calls `notify` when the next optimizer has been made, and restores the patches."""
+        is_waiting = True
+
+        def construct(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+            nonlocal is_waiting
+            original(*args, **kwargs)
+            if is_waiting and not self.in_data_loader():
+                is_waiting = False
+                patches.restore()
+                notify()
+
+        for kind in self.optimizer_types:
+            wrap(patches, kind, "__init__", construct)
+
+    def before_training(self, notify: Callable[[Any], None], has_optimizer: bool = False) -> None:
+        """Calls `notify` once, with the first model that is called, or with None where no call of one will show."""
+        patches, is_waiting = Patches(), True
 
         def begin(module: Any = None) -> None:
-            nonlocal waiting
-            if waiting:
-                waiting = False
+            nonlocal is_waiting
+            if is_waiting:
+                is_waiting = False
                 trap.remove()
                 patches.restore()
                 notify(module)
 
-        def constructing(construct: Callable[..., None]) -> Callable[..., None]:
-            def constructed(optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
-                construct(optimizer, *args, **kwargs)
-                if waiting and not self.in_data_loader():
-                    patches.restore()
-                    if self.roots():
-                        self.before_compiled_code(patches, begin)
-                    else:  # the weights are plain tensors
-                        begin()
+        def with_optimizer() -> None:
+            if self.roots():
+                self.before_compiled_code(patches, begin)
+            else:  # the weights are plain tensors
+                begin()
 
-            return wraps(construct)(constructed)
-
-        trap = Trap(self, begin, accepts)
-        for kind in self.optimizer_types:
-            patches.set(kind, "__init__", constructing(kind.__init__))  # type: ignore[misc]
+        trap = Trap(self, begin)
+        if has_optimizer:
+            with_optimizer()
+        else:
+            self.after_next_optimizer(patches, with_optimizer)

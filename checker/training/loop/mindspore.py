@@ -1,6 +1,6 @@
 """Training loops of MindSpore: by hand or by `Model.train`, compiled or not."""
 
-import sys
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -9,20 +9,27 @@ from typing import Any
 import mindspore as ms
 from mindspore.experimental import optim
 
-from checker.frameworks.base import thread
+from checker.frameworks.base import Framework, thread
 from checker.training.loop.base import Loop, Updates, live
 from checker.training.patches import Patches
+from checker.training.recorder.mindspore_jit import jit_module
 from checker.training.wrapping import wrap
 
-_jit = sys.modules[ms.jit.__module__]  # it moved in MindSpore 2.9
+_MOST_SCALARS = 4  # of an optimizer's own, such as its count of steps and the powers of Adam's betas
 _WRAPPED = ("network", "_network", "_backbone")  # what MindSpore's cells for a loss and for a step call their model
 
 
 class MindSporeLoop(Loop):
     optimizer_types = (ms.nn.Optimizer, optim.Optimizer)
 
+    def __init__(self, framework: Framework) -> None:
+        super().__init__(framework)
+        self._is_in_graph = False  # compiled code is running, if perhaps uncompiled
+        self._called_by_python: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers that no graph holds
+        self._witnesses: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+
     def is_differentiating(self) -> bool:
-        return _jit._pynative_executor.requires_grad()
+        return jit_module._pynative_executor.requires_grad()
 
     def optimizers(self) -> list[Any]:
         found = live(lambda kind: issubclass(kind, self.optimizer_types))
@@ -33,59 +40,96 @@ class MindSporeLoop(Loop):
         return getattr(optimizer, "parameters", ())
 
     def unwrapped(self, model: Any) -> Any:
-        if isinstance(model, ms.nn.TrainOneStepCell) or type(model).__module__.startswith("mindspore."):
-            for name in model._cells.keys() & _WRAPPED:
-                return self.unwrapped(model._cells[name])
+        if self._holds_optimizer(model) or type(model).__module__.startswith("mindspore."):
+            for name in _WRAPPED:
+                if name in model._cells:
+                    return self.unwrapped(model._cells[name])
+        if self._holds_optimizer(model):
+            inner = [child for child in self._children(model) if self.is_model(child)]
+            return self.unwrapped(inner[0]) if len(inner) == 1 else model
         return model
 
     def _children(self, module: Any) -> Sequence[Any]:
-        return list(vars(module).get("_cells", {}).values())
+        return [child for child in vars(module).get("_cells", {}).values() if child is not None]
+
+    def _holds_optimizer(self, cell: Any) -> bool:
+        return any(isinstance(child, self.optimizer_types) for child in self._children(cell))
 
     def watch_updates(self, hooks: ExitStack, updates: Updates) -> None:
-        patches = Patches()
-        hooks.callback(patches.restore)
+        def update(call: Callable[[], Any], optimizer: Any) -> Any:
+            if not self._is_in_graph:
+                self._called_by_python.add(optimizer)
+            return updates.around(optimizer, call)
 
-        def updating(kind: type) -> Callable[..., Any]:
-            earlier = vars(kind).get("__call__")
+        _around_calls(hooks, self.optimizer_types, update)
 
-            def call(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-                # Looked up now, since each recorded step replaces it.
-                return updates.around(optimizer, partial(earlier or ms.nn.Cell.__call__, optimizer, *args, **kwargs))
-
-            return call
-
-        for kind in self.optimizer_types:
-            patches.set(kind, "__call__", updating(kind))
+    def watch_wrappers(self, hooks: ExitStack, updates: Updates, optimizers: Sequence[Any]) -> None:
+        """A cell such as `TrainOneStepCell` finishes its own call before the step ends."""
+        cells = live(lambda kind: issubclass(kind, ms.nn.Cell)) if optimizers else ()
+        kinds = {type(cell) for cell in cells if self._holds_optimizer(cell)}
+        _around_calls(hooks, kinds, lambda call, _: updates.around(None, call))
 
     def watch_compiled(self, patches: Patches, updates: Updates, optimizers: Iterable[Any]) -> None:
-        """An update in a graph shows only in the optimizer's count of its steps."""
+        """An update in a graph shows only in what it has changed. Reading that waits for the device."""
+        if all(optimizer in self._called_by_python for optimizer in optimizers):
+            return
 
-        def counts() -> list[Any]:
-            with self.framework.quietly():
-                return [hasattr(one, "global_step") and one.global_step.asnumpy().tolist() for one in optimizers]
+        def watched(call: Callable[[], Any]) -> Any:
+            before = [(optimizer, self._progress(optimizer)) for optimizer in optimizers]
+            self._is_in_graph = True
+            try:
+                result = call()
+            finally:
+                self._is_in_graph = False
+            for optimizer, progress in before:
+                if self._progress(optimizer) != progress:
+                    updates.updated(optimizer)
+            return result
 
-        def run(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            def counted() -> Any:
-                before = counts()
-                result = call(*args, **kwargs)
-                for optimizer, old, new in zip(optimizers, before, counts(), strict=False):
-                    if old != new:
-                        updates.updated(optimizer)
-                return result
+        def run(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            is_needless = all(optimizer in self._called_by_python for optimizer in optimizers)
+            if is_needless or thread.unobserved or self._is_in_graph or self.is_differentiating():
+                return call(*args, **kwargs)
+            return updates.around(None, partial(watched, partial(call, *args, **kwargs)))
 
-            return call(*args, **kwargs) if thread.unobserved else updates.around(None, counted)
-
-        def call_cell(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def call_cell(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             return run(call, *args, **kwargs) if ms.context._get_mode() == ms.GRAPH_MODE else call(*args, **kwargs)
 
-        wrap(patches, _jit._JitExecutor, "__call__", run)
+        wrap(patches, jit_module._JitExecutor, "__call__", run)
         wrap(patches, ms.nn.Cell, "__call__", call_cell)
+
+    def _progress(self, optimizer: Any) -> list[bytes]:
+        """Not every optimizer counts its steps, and not every step moves a weight."""
+        if optimizer not in self._witnesses:
+            own = [one for one in optimizer.get_parameters() if one.size == 1]
+            self._witnesses[optimizer] = [*own[:_MOST_SCALARS], min(optimizer.parameters, key=lambda one: one.size)]
+        with self.framework.quietly():
+            return [self.framework.to_numpy(one).tobytes() for one in self._witnesses[optimizer]]
 
     def before_compiled_code(self, patches: Patches, notify: Callable[[], None]) -> None:
         def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             notify()
-            now = _jit._JitExecutor.__call__
+            now = jit_module._JitExecutor.__call__
             return (original if now is waiting else now)(*args, **kwargs)
 
-        wrap(patches, _jit._JitExecutor, "__call__", call)
-        waiting = _jit._JitExecutor.__call__
+        wrap(patches, jit_module._JitExecutor, "__call__", call)
+        waiting = jit_module._JitExecutor.__call__
+
+
+def _around_calls(hooks: ExitStack, kinds: Iterable[type], around: Callable[[Callable[[], Any], Any], Any]) -> None:
+    """A call of such a cell goes to `around(call, cell)`."""
+
+    def replacement(kind: Any) -> Callable[..., Any]:
+        earlier = vars(kind).get("__call__")
+
+        def call(cell: Any, /, *args: Any, **kwargs: Any) -> Any:
+            # The base class's is looked up now, since each recorded step replaces it.
+            bound = partial(earlier, cell) if earlier else super(kind, cell).__call__
+            return around(partial(bound, *args, **kwargs), cell)
+
+        return call
+
+    patches = Patches()
+    hooks.callback(patches.restore)
+    for kind in kinds:
+        patches.set(kind, "__call__", replacement(kind))

@@ -15,6 +15,8 @@ from checker.training.wrapping import wrap
 
 # These libraries are optional, so their classes are known by name.
 _MASTER_KEEPERS = ("MegatronOptimizer", "DeepSpeedOptimizer")
+_KEEPERS_MEMBERS = ("chained_optimizers", "float16_groups", "fp16_groups", "bit16_groups", "bf16_groups")
+_INNER_OPTIMIZERS = ("optim", "base_optimizer", "backup_optimizer")
 _WRAPPERS = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
@@ -29,22 +31,24 @@ def _descends_from(kind: type, names: Sequence[str]) -> bool:
 
 
 def keeps_masters(optimizer: Any) -> bool:
-    """Whether it is Megatron's or DeepSpeed's wrapper of PyTorch's optimizers."""
-    return _descends_from(type(optimizer), _MASTER_KEEPERS)
+    """Whether it is Megatron's or DeepSpeed's wrapper of PyTorch's optimizers, or one that is built like them."""
+    members = getattr(optimizer, "__dict__", {})
+    return _descends_from(type(optimizer), _MASTER_KEEPERS) or any(name in members for name in _KEEPERS_MEMBERS)
 
 
 def nested(optimizer: Any) -> list[Any]:
     """The optimizer and all that it wraps, outermost first. Accelerate and Lightning wrap one too."""
-    members = vars(optimizer)
-    inner = [*members.get("chained_optimizers", ()), members.get("backup_optimizer")]
+    members = getattr(optimizer, "__dict__", {})
+    inner = [*members.get("chained_optimizers", ()), *map(members.get, _INNER_OPTIMIZERS)]
     if "chained_optimizers" not in members:
         inner.append(getattr(optimizer, "optimizer", None))
     return [optimizer, *(each for one in inner if one is not None and one is not optimizer for each in nested(one))]
 
 
 def runs_hooks(optimizer: Any) -> bool:
-    """A wrapper may derive from PyTorch's optimizer without being set up as one."""
-    return "_optimizer_step_post_hooks" in vars(optimizer)
+    """A wrapper may derive from PyTorch's optimizer and lack its hooks, or share those of what it wraps."""
+    members = getattr(optimizer, "__dict__", {})
+    return "_optimizer_step_post_hooks" in members and members.keys().isdisjoint(("optimizer", "_optimizer"))
 
 
 class PyTorchLoop(Loop):

@@ -20,7 +20,6 @@ class Steps:
 
     end_step: returns whether `is_between_steps` is wanted of the step that begins.
     optimizers: only these count. By default all of this process do.
-    in_graphs: also see updates inside MindSpore's compiled code, which waits for the device after each graph.
     """
 
     def __init__(
@@ -28,12 +27,10 @@ class Steps:
         loop: Loop,
         end_step: Callable[[], bool | None],
         optimizers: Sequence[Any] | None = None,
-        *,
-        in_graphs: bool = False,
     ) -> None:
         self.count = 0  # of the steps that have ended
         self.is_between_steps = False  # no model has been called since the last step ended
-        self._loop, self._end_step, self._in_graphs = loop, end_step, in_graphs
+        self._loop, self._end_step = loop, end_step
         self._is_fixed = optimizers is not None
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._updated: list[Any] = []  # in this step
@@ -78,9 +75,9 @@ class Steps:
         return result
 
     def _counts(self, optimizer: Any) -> bool:
-        if threading.current_thread() is not self._owner:
-            return False
-        return optimizer is None or not self._is_fixed or bool(self._driven_by([optimizer]))
+        if self._owner and self._is_fixed and optimizer is not None:
+            return bool(self._driven_by([optimizer]))
+        return threading.current_thread() is self._owner
 
     def _driven_by(self, wrappers: Sequence[Any]) -> list[Any]:
         return [one for one in self._optimizers if any(self._loop.drives(wrapper, one) for wrapper in wrappers)]
@@ -114,7 +111,7 @@ class Steps:
 
     def _watch_graphs(self) -> None:
         self._graphs = Patches()
-        if self._in_graphs and self._owner:
+        if self._owner:
             self._loop.watch_compiled(self._graphs, self, self._optimizers)
 
     def _end(self, is_model_called: bool = False) -> None:

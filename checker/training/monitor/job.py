@@ -12,6 +12,7 @@ from bench_functions.trees import leaves_of
 from checker.errors import OptionError
 from checker.frameworks.base import Framework
 from checker.training.hooks import Hook
+from checker.training.loop import loop_of
 from checker.training.monitor import features
 from checker.training.monitor.config import Config, is_selected
 from checker.training.monitor.measurements import Key, Measurements
@@ -27,10 +28,14 @@ class TrainingJob(ABC):
     groups: Sequence[Any] = ()  # the process groups that parameters are sharded over
     measured: Measurements
     is_loss_scaled = False
+    has_copies = False  # the optimizers update master copies of the weights
+    is_all_compiled = False  # no hook runs unless compiled code is opened
+    optimizers: Sequence[Any] = ()  # with those that wrap them
     passes = 0  # the training passes of this step so far
 
     def __init__(self, framework: Framework, chunks: Sequence[Any]) -> None:
-        self.framework, self.chunks = framework, chunks
+        self.framework, self.chunks, self.loop = framework, chunks, loop_of(framework)
+        self._wrapper_paths = [self._path_to(self.loop.unwrapped(chunk), chunk) for chunk in chunks]
         self.paths = {
             id(module): self.name_of(index, path)
             for index, chunk in enumerate(chunks)
@@ -46,10 +51,21 @@ class TrainingJob(ABC):
         self._in_training_pass = False
 
     def name_of(self, chunk: int, path: str) -> str:
-        return f"{chunk}:{_WRAPPERS.sub('', path).lstrip('.')}"
+        """Without the wrappers, so that names are the same on one device and on many."""
+        outer = f"{self._wrapper_paths[chunk]}."
+        inner = "" if outer.startswith(f"{path}.") else path.removeprefix(outer)
+        return f"{chunk}:{_WRAPPERS.sub('', inner).lstrip('.')}"
+
+    def _path_to(self, module: Any, model: Any) -> str:
+        return next(path for path, one in self.framework.named_modules(model) if one is module)
 
     @abstractmethod
-    def watch_optimizer(self, hooks: ExitStack, before: Callable[[], None], after: Callable[[], None]) -> None: ...
+    def adopt(self, optimizers: Sequence[Any]) -> None:
+        """Sets `optimizers` to those that update the model."""
+
+    @abstractmethod
+    def watch_optimizers(self) -> None:
+        """Calls `before_update` and `after_update`."""
 
     @abstractmethod
     def weight_names(self) -> list[str]: ...
@@ -63,11 +79,8 @@ class TrainingJob(ABC):
         """The step has no more backward passes."""
 
     @abstractmethod
-    def measure(self, kind: str) -> None:
-        """Measures `grad_reduced`, `param_origin`, `param_updated`, `exp_avg` or `exp_avg_sq` of the chosen weights."""
-
-    @abstractmethod
-    def is_differentiating(self) -> bool: ...
+    def measure(self, kind: str, optimizer: Any) -> None:
+        """Measures `grad_reduced`, `param_origin`, `param_updated`, `exp_avg` or `exp_avg_sq` of its chosen weights."""
 
     @abstractmethod
     def is_recomputing(self) -> bool: ...
@@ -77,6 +90,12 @@ class TrainingJob(ABC):
 
     def in_float32(self, like: Any) -> AbstractContextManager:
         return self.framework.quietly()
+
+    def watch_scaler(self, hooks: ExitStack) -> None:  # noqa: B027
+        """Sets `is_loss_scaled`, where the framework scales the loss."""
+
+    def open_compiled_code(self) -> None:  # noqa: B027
+        """Until `detach`, compiled code runs as Python, where the framework allows that, and so calls the hooks."""
 
     def watch_fused_attention(self) -> None:  # noqa: B027
         """Finds attention calls without being told their modules, where the framework has one function for it."""
@@ -97,12 +116,14 @@ class TrainingJob(ABC):
         self.calls.clear()
         self.passes = 0
         self._tapped: set[tuple[str, int | None]] = set()  # activations whose gradient is awaited
+        self._answered: set[Key] = set()  # those whose gradient has come
         self.measured = self.measurements_type(self.framework, config)
 
     def attach(self, config: Config, *, local: bool) -> None:
         """Without `local`, this rank only adds its shards to what other ranks write."""
         self.config = config
         self.chosen = {name for name in self.weight_names() if not config.targets or is_selected(name, config.targets)}
+        self.watch_optimizers()
         if not local:
             return
         for chunk in self.chunks:
@@ -129,13 +150,32 @@ class TrainingJob(ABC):
         self.hooks.close()
         self.step_hooks.close()
 
+    def before_update(self, optimizer: Any) -> None:
+        self._measure(optimizer, param_origin=self.config.param_distribution, grad_reduced=self.config.wg_distribution)
+
+    def after_update(self, optimizer: Any) -> None:
+        moments = self.config.mv_distribution
+        self._measure(optimizer, exp_avg=moments, exp_avg_sq=moments, param_updated=self.config.param_distribution)
+
+    def _measure(self, optimizer: Any, **kinds: bool) -> None:
+        with self.framework.quietly():
+            for kind, is_wanted in kinds.items():
+                if is_wanted:
+                    self.measure(kind, optimizer)
+
+    def is_due(self, kind: str, name: str) -> bool:
+        """True once a step for a chosen weight: one optimizer's update may lie inside another's."""
+        self.calls[kind, name] += 1
+        return name in self.chosen and self.calls[kind, name] == 1
+
     def next_key(self, kind: str, name: str) -> Key:
         self.calls[kind, name] += 1
         return self.measured.key(kind, name, self.calls[kind, name] - 1)
 
     def is_training_pass(self) -> bool:
         """Parts of a training pass run without gradients, but validation as a whole does."""
-        return (self._in_training_pass or self.is_differentiating()) and not self.is_recomputing()
+        counts = self._in_training_pass or self.loop.is_differentiating() or not self.optimizers  # inference
+        return counts and not self.is_recomputing()
 
     def measure_attention(self, name: str, query: Any, key: Any, **how: Any) -> None:
         vector = features.attention(self.xp, partial(self.arange, query), query.float(), key.float(), **how)
@@ -150,7 +190,7 @@ class TrainingJob(ABC):
         self.hooks.callback(module.register_forward_hook(hook).remove)
 
     def _enter_model(self, _: Any) -> None:
-        self._in_training_pass = self.is_differentiating()
+        self._in_training_pass = self.loop.is_differentiating() or not self.optimizers
         if self._in_training_pass:
             self.passes += 1
 
@@ -167,7 +207,8 @@ class TrainingJob(ABC):
         for index, tensor in enumerate(tensors):
             key = self.next_key("recomputed" if recomputing else "actv", f"{stem}.{index}" if index else stem)
             if not self.config.forward_only and (key.name, key.micro_step) not in self._tapped:
-                handle = self.framework.on_gradient(tensor, partial(self._activation_gradient, key))
+                is_leaf = getattr(tensor, "is_leaf", False)
+                handle = self.framework.on_gradient(tensor, partial(self._activation_gradient, key, is_leaf))
                 if handle:
                     self._tapped.add((key.name, key.micro_step))
                     self.step_hooks.callback(handle.remove)
@@ -175,7 +216,11 @@ class TrainingJob(ABC):
                 with self.framework.quietly():
                     self.measured.add(key, tensor)
 
-    def _activation_gradient(self, forward: Key, gradient: Any) -> None:
+    def _activation_gradient(self, forward: Key, is_leaf: bool, gradient: Any) -> None:
+        # A leaf, such as the bias that Megatron's layers return, also takes part in the later passes.
+        if is_leaf and forward in self._answered:
+            return
+        self._answered.add(forward)
         self.measured.add(self.measured.key("actv_grad", forward.name, forward.micro_step), gradient)
 
     def _attention_inputs(self, name: str, inputs: Any) -> None:

@@ -1,21 +1,19 @@
-"""A MindSpore job in PyNative mode."""
+"""A MindSpore job."""
 
-import sys
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import mindspore as ms
 import numpy as np
 
-from checker.errors import OptionError
 from checker.frameworks.base import Framework
 from checker.training.hooks import Hook
 from checker.training.monitor.job import TrainingJob
 from checker.training.monitor.measurements import Key
+from checker.training.patches import Patches
+from checker.training.recorder.mindspore_jit import jit_module, open_compiled_code
 
-_pynative_executor = sys.modules[ms.jit.__module__]._pynative_executor  # it moved in MindSpore 2.9
 _MOMENTS = {"exp_avg": ("exp_avg", "moment1", "moments1"), "exp_avg_sq": ("exp_avg_sq", "moment2", "moments2")}
 
 
@@ -26,13 +24,9 @@ def _unchanged(gradient: Any) -> Any:
 class MindSporeJob(TrainingJob):
     xp = ms.mint
 
-    def __init__(self, framework: Framework, chunks: Sequence[Any], optimizer: Any) -> None:
+    def __init__(self, framework: Framework, chunks: Sequence[Any]) -> None:
         super().__init__(framework, chunks)
-        if ms.get_context("mode") != ms.PYNATIVE_MODE:
-            raise OptionError("the monitor needs MindSpore's PyNative mode; a compiled graph runs no Python hooks")
-        if not (framework.is_module(optimizer) and isinstance(getattr(optimizer, "parameters", None), Sequence)):
-            raise OptionError(f"expected a MindSpore optimizer, not {type(optimizer).__name__}")
-        self._optimizer = optimizer
+        self.is_all_compiled = ms.get_context("mode") == ms.GRAPH_MODE
         self._weights = {
             self.name_of(index, path): parameter
             for index, chunk in enumerate(chunks)
@@ -45,14 +39,30 @@ class MindSporeJob(TrainingJob):
     def weight_names(self) -> list[str]:
         return list(self._weights)
 
-    def watch_optimizer(self, hooks: ExitStack, before: Callable[[], None], after: Callable[[], None]) -> None:
-        def enter(args: tuple, kwargs: dict) -> None:
+    def adopt(self, optimizers: Sequence[Any]) -> None:
+        weights = {id(weight) for weight in self._weights.values()}
+        cells = [one for one in optimizers if self.framework.is_module(one)]
+        self.optimizers = [one for one in cells if not weights.isdisjoint(map(id, self.loop.parameters_of(one)))]
+
+    def open_compiled_code(self) -> None:
+        patches, is_open = Patches(), [True]
+        self.hooks.callback(patches.restore)
+        self.hooks.callback(is_open.clear)  # someone else may have wrapped the patches
+        open_compiled_code(patches, lambda: bool(is_open), lambda _, run, args, kwargs: run(*args, **kwargs))
+
+    def watch_optimizers(self) -> None:
+        def enter(optimizer: Any, args: tuple, kwargs: dict) -> None:
             self._gradients = next(iter((*args, *kwargs.values())))
-            before()
+            self.before_update(optimizer)
             self._gradients = ()
 
-        hooks.callback(self._optimizer.register_forward_pre_hook(Hook(enter, self.framework), with_kwargs=True).remove)
-        hooks.callback(self._optimizer.register_forward_hook(Hook(lambda *_: after(), self.framework)).remove)
+        def leave(optimizer: Any, *_: Any) -> None:
+            self.after_update(optimizer)
+
+        for optimizer in self.optimizers:
+            before, after = (Hook(partial(observe, optimizer), self.framework) for observe in (enter, leave))
+            self.hooks.callback(optimizer.register_forward_pre_hook(before, with_kwargs=True).remove)
+            self.hooks.callback(optimizer.register_forward_hook(after).remove)
 
     def watch_gradients(self) -> None:
         for name in self.chosen:
@@ -78,20 +88,17 @@ class MindSporeJob(TrainingJob):
         self.measured.add_all(self._sums.values())
         self._sums = {}
 
-    def measure(self, kind: str) -> None:
-        parameters = self._optimizer.parameters
+    def measure(self, kind: str, optimizer: Any) -> None:
+        parameters = list(self._weights.values()) if optimizer is None else optimizer.parameters
         tensors = self._gradients if kind == "grad_reduced" else parameters
         if kind in _MOMENTS:
-            tensors = next((getattr(self._optimizer, n) for n in _MOMENTS[kind] if hasattr(self._optimizer, n)), ())
+            tensors = next((getattr(optimizer, name) for name in _MOMENTS[kind] if hasattr(optimizer, name)), ())
         of = dict(zip(map(id, parameters), tensors, strict=False))
-        chosen = [(name, weight) for name, weight in self._weights.items() if name in self.chosen]
-        self.measured.add_all((self.measured.key(kind, name), of.get(id(weight))) for name, weight in chosen)
-
-    def is_differentiating(self) -> bool:
-        return _pynative_executor.requires_grad()
+        own = ((name, of[id(weight)]) for name, weight in self._weights.items() if id(weight) in of)
+        self.measured.add_all((self.measured.key(kind, name), one) for name, one in own if self.is_due(kind, name))
 
     def is_recomputing(self) -> bool:
-        return getattr(_pynative_executor, "get_current_autodiff_engine_id", lambda: -1)() != -1
+        return getattr(jit_module._pynative_executor, "get_current_autodiff_engine_id", lambda: -1)() != -1
 
     def arange(self, like: Any, length: int) -> Any:
         return ms.Tensor(np.arange(length, dtype=np.float32))

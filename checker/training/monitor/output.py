@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import tempfile
 import time
 from collections import defaultdict
@@ -21,6 +22,10 @@ from checker.training.ranks import taking_turns
 _STATISTICS = ("min", "max", "mean", "norm", "zeros", "nans")
 _COLUMNS = {"attention": ("entropy", "softmax_max"), "linear": ("sr", "kernel_norm")}
 _FIRST_ALERTS = ".first_alerts.json"  # also marks a rank's folder as the monitor's
+
+
+def default_folder() -> Path:
+    return Path(os.getenv("MONITOR_OUTPUT_DIR") or "monitor_output")
 
 
 class Output:

@@ -1,22 +1,23 @@
-"""A PyTorch job: on one device, or under DDP, FSDP or FSDP2."""
+"""A PyTorch job: on one device, or under DDP, FSDP, FSDP2, Megatron or DeepSpeed."""
 
 import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from checker.errors import OptionError
 from checker.frameworks.base import Framework
+from checker.training.loop.pytorch import PyTorchLoop, keeps_masters, nested, runs_hooks
 from checker.training.monitor.batches import Batches
 from checker.training.monitor.job import TrainingJob
+from checker.training.monitor.masters import Master, accumulated, find_masters, is_placeholder
 from checker.training.monitor.measurements import Key
-from checker.training.monitor.sharding import GradientLeaf, find_weights
+from checker.training.monitor.sharding import GradientLeaf, Weight, find_weights
 from checker.training.patches import Patches
 from checker.training.wrapping import wrap
 
@@ -25,67 +26,68 @@ class PyTorchJob(TrainingJob):
     xp = torch
     measurements_type = Batches
     measured: Batches
+    loop: PyTorchLoop
 
-    def __init__(self, framework: Framework, chunks: Sequence[Any], optimizer: Any, micro_batches: int) -> None:
+    def __init__(self, framework: Framework, chunks: Sequence[Any], micro_batches: int) -> None:
         super().__init__(framework, chunks)
         if any(isinstance(module, torch.jit.ScriptModule) for module in self.modules.values()):
             raise OptionError("the monitor cannot watch a TorchScript module, which takes no hooks")
-        self._optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate and Lightning wrap it
         self._micro_batches = micro_batches
         self._weights, self._leaves = find_weights(chunks, self.name_of, self.paths)
-        groups = self._optimizer.param_groups if isinstance(self._optimizer, torch.optim.Optimizer) else ()
-        updated = {id(one) for group in groups for one in group["params"] if not hasattr(one, "main_grad")}
-        if not any(id(weight.parameter) in updated for weight in self._weights):
-            raise OptionError(
-                f"the monitor needs a torch.optim.Optimizer over the model's own parameters, and this "
-                f"{type(optimizer).__name__} is not one. Megatron's and DeepSpeed's optimizers are not supported"
-            )
         self.groups = list(dict.fromkeys(group for weight in self._weights for group in weight.groups))
+        self._masters: dict[int, Master] = {}  # by the parameter's id
         self._latest: dict[str, Key] = {}
         self._waiting: dict[str, tuple[Key, torch.Tensor]] = {}
         self._backward_pass = -1
-
-    def name_of(self, chunk: int, path: str) -> str:
-        name = super().name_of(chunk, path)
-        if isinstance(getattr(self.chunks[chunk], "_orig_mod", self.chunks[chunk]), DistributedDataParallel):
-            return f"{chunk}:{name.partition('.')[2]}"
-        return name
+        self._takes_gradients = False  # the optimizer empties `grad` in the backward pass, as DeepSpeed's does
 
     def weight_names(self) -> list[str]:
         return [weight.name for weight in self._weights]
 
-    def watch_optimizer(self, hooks: ExitStack, before: Callable[[], None], after: Callable[[], None]) -> None:
-        stepped = False
+    def adopt(self, optimizers: Sequence[Any]) -> None:
+        parameters = [weight.parameter for weight in self._weights]
+        adopted: dict[int, Any] = {}
+        for optimizer in optimizers:
+            members = [one for one in nested(optimizer) if runs_hooks(one) or keeps_masters(one)]
+            updated = [tensor for one in members for tensor in self.loop.parameters_of(one)]
+            if masters := find_masters(parameters, updated, filter(keeps_masters, members)):
+                self._masters |= masters
+                adopted |= {id(one): one for one in members}
+        self.optimizers = list(adopted.values())
+        self.has_copies = any(key != id(master.tensor) for key, master in self._masters.items())
+        if keepers := list(filter(keeps_masters, self.optimizers)):
+            self.is_loss_scaled = any(parameter.dtype == torch.float16 for parameter in parameters)
+            self._takes_gradients = any(type(keeper).__module__.startswith("deepspeed.") for keeper in keepers)
 
-        def enter(_: Any, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
-            nonlocal stepped
-            stepped = True
+    def watch_optimizers(self) -> None:
+        def enter(optimizer: Any, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
             closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
             if closure is None:
-                before()
+                self.before_update(optimizer)
                 return None
-            before_once = cache(before)
 
             def evaluate() -> Any:  # the gradients do not exist until the closure has run
                 loss = closure()
-                before_once()
+                self.before_update(optimizer)
                 return loss
 
             return args[:1], kwargs | {"closure": evaluate}
 
-        def step_or_skip(scaled_step: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            nonlocal stepped
-            ours = getattr(optimizer, "optimizer", optimizer) is self._optimizer
-            if ours:
-                stepped, self.is_loss_scaled = False, scaler.is_enabled()
-            result = scaled_step(scaler, optimizer, *args, **kwargs)
-            if ours and not stepped:
-                after()
-            return result
+        def leave(optimizer: Any, *_: Any) -> None:
+            self.after_update(optimizer)
 
-        hooks.callback(self._optimizer.register_step_pre_hook(enter).remove)
-        hooks.callback(self._optimizer.register_step_post_hook(lambda *_: after()).remove)
-        _wrap(hooks, torch.amp.GradScaler, "step", step_or_skip)
+        for optimizer in filter(runs_hooks, self.optimizers):
+            self.hooks.callback(optimizer.register_step_pre_hook(enter).remove)
+            self.hooks.callback(optimizer.register_step_post_hook(leave).remove)
+
+    def watch_scaler(self, hooks: ExitStack) -> None:
+        def step(scaled_step: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if any(self.loop.drives(optimizer, one) for one in self.optimizers):
+                self.is_loss_scaled = scaler.is_enabled()
+            return scaled_step(scaler, optimizer, *args, **kwargs)
+
+        for kind in self.loop.scaler_types():
+            _wrap(hooks, kind, "step", step)
 
     def watch_gradients(self) -> None:
         for leaf in self._leaves:
@@ -93,7 +95,7 @@ class PyTorchJob(TrainingJob):
                 leaf.when_made(self.hooks, partial(self._watch_leaf, leaf))
 
     def _watch_leaf(self, leaf: GradientLeaf, tensor: torch.Tensor) -> None:
-        if self.config.monitor_mbs_grad:
+        if self.config.monitor_mbs_grad or self._takes_gradients:
             handle: Any = self.framework.on_gradient(tensor, partial(self._on_micro_gradient, leaf))
         else:
             handle = tensor.register_post_accumulate_grad_hook(partial(self._on_accumulated, leaf))
@@ -105,15 +107,17 @@ class PyTorchJob(TrainingJob):
                 yield self.next_key("grad_unreduced", name), gradient if part is None else gradient[part]
 
     def _on_micro_gradient(self, leaf: GradientLeaf, gradient: torch.Tensor) -> None:
-        for key, part in self._parts(leaf, gradient):
-            self.measured.add(key, part)
+        if not is_placeholder(leaf.tensor):
+            for key, part in self._parts(leaf, gradient):
+                self.measured.add(key, part)
 
     def _on_accumulated(self, leaf: GradientLeaf, tensor: torch.Tensor) -> None:
         """DDP and FSDP start their reduction right after this hook, and may reduce in place."""
-        if tensor.grad is None:
-            return
+        with self.framework.quietly():
+            if (gradient := accumulated(tensor)) is None:
+                return
         reduces = leaf.reduces()
-        parts = list(self._parts(leaf, leaf.whole_gradient(tensor.grad) if reduces else tensor.grad))
+        parts = list(self._parts(leaf, leaf.whole_gradient(gradient) if reduces else gradient))
         if reduces is False or (reduces is None and 0 < self.passes < self._micro_batches):
             return
         for key, part in parts:
@@ -121,7 +125,7 @@ class PyTorchJob(TrainingJob):
                 if key.name in self._latest:
                     self.measured.dropped.add(self._latest[key.name])
                 self._latest[key.name] = key
-            if reduces or self.framework.rank() is not None:
+            if reduces or self.framework.rank() is not None or gradient is not tensor.grad:
                 with self.framework.quietly():
                     self.measured.add(key, part)
                 continue
@@ -138,13 +142,15 @@ class PyTorchJob(TrainingJob):
     def end_backward(self) -> None:
         self._latest.clear()
 
-    def measure(self, kind: str) -> None:
+    def measure(self, kind: str, optimizer: Any) -> None:
         by_groups = defaultdict(list)
-        for weight in self._weights:
-            if weight.name in self.chosen:
-                tensor = weight.parameter.grad if kind == "grad_reduced" else weight.parameter
-                if kind.startswith("exp_avg"):
-                    tensor = self._optimizer.state.get(weight.parameter, {}).get(kind)
+        for weight in self._updated_by(optimizer):
+            if self.is_due(kind, weight.name):
+                tensor: Any = weight.parameter
+                if kind == "grad_reduced":
+                    tensor = getattr(tensor, "decoupled_grad", tensor.grad)  # Megatron's, where the dtypes differ
+                elif kind.startswith("exp_avg"):
+                    tensor = optimizer.state.get(tensor, {}).get(kind) if optimizer else None
                 tensor = tensor if tensor is None or weight.part is None else tensor[weight.part]
                 by_groups[weight.groups, weight.device].append((self.measured.key(kind, weight.name), tensor))
         for (groups, device), items in by_groups.items():
@@ -153,14 +159,23 @@ class PyTorchJob(TrainingJob):
             else:
                 self.measured.add_all(items)
 
+    def _updated_by(self, optimizer: Any) -> Iterator[Weight]:
+        """As it holds them just now: DeepSpeed hands it one group after the other."""
+        held = {id(tensor) for tensor in self.loop.parameters_of(optimizer)}
+        for weight in self._weights:
+            master = self._masters.get(id(weight.parameter))
+            if master is None:
+                if not self.has_copies:  # else it is another rank's
+                    yield weight
+            elif id(master.tensor) in held:
+                is_own = master.tensor is weight.parameter
+                yield weight if is_own else weight._replace(parameter=master.tensor, part=master.part)
+
     def agree(self, value: Any) -> Any:
         box = [value]
         for group in self.groups:
             torch.distributed.broadcast_object_list(box, torch.distributed.get_global_rank(group, 0), group)
         return box[0]
-
-    def is_differentiating(self) -> bool:
-        return torch.is_grad_enabled()
 
     def is_recomputing(self) -> bool:
         return torch._C._current_graph_task_id() != -1
