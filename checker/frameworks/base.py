@@ -18,6 +18,7 @@ class Handle(Protocol):
 
 class _ThreadState(threading.local):
     unobserved = False  # calls that this thread makes now are ours, or lie inside a recorded one
+    in_users_call = False  # the latter, so a substitution still applies to them
 
 
 thread = _ThreadState()

@@ -20,9 +20,10 @@ from checker.records import Run
 from checker.reports.folder import output_errors
 from checker.training.loop import loop_of
 from checker.training.loop.steps import Steps, caller_ends_steps
+from checker.training.recorder.interceptors import interceptor_of
 from checker.training.recorder.keepers import Keeper
 from checker.training.recorder.overflowing import OverflowKeeper, Quota
-from checker.training.recorder.tracer import Interceptor, StepTracer
+from checker.training.recorder.tracer import StepTracer
 
 TASKS = ("statistics", "tensor", "overflow_check")
 LEVELS = ("L0", "L1", "mix")
@@ -71,7 +72,7 @@ class Recording:
         self.dumps: list[Path] = []  # each dump.json that has been written
         self.run: Run | None = None  # with `check`, the verdicts once the block has ended
         self._framework = _choose_framework(model, framework)
-        self._instrument = _instrument(self._framework)
+        self._instrument = interceptor_of(self._framework)
         self._instrument.keeps_compiled = keep_compiled
         self._models = model
         self._task = task = task or ("tensor" if check else "statistics")
@@ -322,13 +323,3 @@ def _choose_framework(model: Any, name: str | None) -> Framework:
         found = f"{' and '.join(candidates)} are imported" if candidates else "none is imported"
         raise OptionError(f"cannot tell which framework to record, since {found}; pass `model` or `framework`")
     return named(candidates[0])
-
-
-def _instrument(framework: Framework) -> Interceptor:
-    if framework.name == "pytorch":
-        from checker.training.recorder.pytorch import PyTorchInstrument
-
-        return PyTorchInstrument(framework)
-    from checker.training.recorder.mindspore import MindSporeInstrument, MSAdapterInstrument
-
-    return (MindSporeInstrument if framework.name == "mindspore" else MSAdapterInstrument)(framework)

@@ -23,8 +23,8 @@ from checker.training.recorder.instrument import (
     GradientEdge,
     newest,
 )
+from checker.training.recorder.listener import Interceptor, Listener
 from checker.training.recorder.mindspore_jit import jit_module, open_compiled_code
-from checker.training.recorder.tracer import Interceptor, StepTracer
 
 _pynative_executor = jit_module._pynative_executor
 
@@ -62,7 +62,7 @@ class MindSporeInstrument(Interceptor):
         return not function.__module__.startswith(_NOT_OPERATORS)
 
     @contextmanager
-    def installed(self, tracer: StepTracer) -> Iterator[None]:
+    def installed(self, tracer: Listener) -> Iterator[None]:
         self._device = current_device()
         patches = Patches()
         run_backward = _pynative_executor.grad
@@ -87,7 +87,7 @@ class MindSporeInstrument(Interceptor):
         finally:
             patches.restore()
 
-    def _patch_functions(self, tracer: StepTracer, patches: Patches) -> None:
+    def _patch_functions(self, tracer: Listener, patches: Patches) -> None:
         wrappers: dict[int, Callable] = {}
         homes = self._namespaces()
         for prefix, home in homes.items():
@@ -121,13 +121,13 @@ class MindSporeInstrument(Interceptor):
             if type(module) is types.ModuleType and not inner:
                 yield module
 
-    def _patch_compiled_code(self, tracer: StepTracer, patches: Patches) -> None:
+    def _patch_compiled_code(self, tracer: Listener, patches: Patches) -> None:
         def call_compiled(api: str, run: Callable, args: tuple, kwargs: dict) -> Any:
             return tracer.call(api, run, args, kwargs) if tracer.observes() else run(*args, **kwargs)
 
         open_compiled_code(patches, lambda: tracer.observes() and not self.keeps_compiled, call_compiled)
 
-    def _patch_primitives(self, tracer: StepTracer, patches: Patches) -> None:
+    def _patch_primitives(self, tracer: Listener, patches: Patches) -> None:
         def recorded_primitive(call: Callable) -> Callable:
             @wraps(call)
             def recorded(primitive: Any, *args: Any, **kwargs: Any) -> Any:
@@ -206,7 +206,7 @@ class MSAdapterInstrument(MindSporeInstrument):
     def _is_operator(self, function: Any) -> bool:
         return "autograd" not in function.__module__
 
-    def _patch_primitives(self, tracer: StepTracer, patches: Patches) -> None:
+    def _patch_primitives(self, tracer: Listener, patches: Patches) -> None:
         """The adapter's dump has PyTorch's names only."""
 
 

@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from checker.frameworks.pytorch import has_values, local, memory_of, npu_format
 from checker.training.recorder.instrument import GradientEdge, newest
+from checker.training.recorder.listener import Interceptor, Listener
 from checker.training.recorder.pytorch_calls import intercepting
-from checker.training.recorder.tracer import Interceptor, StepTracer
 
 _functorch = torch._C._functorch
 _is_transformed = _functorch.is_functorch_wrapped_tensor
@@ -47,7 +47,7 @@ class _Unobserved:
 class PyTorchInstrument(Interceptor):
     suffix = ".pt"
 
-    def installed(self, tracer: StepTracer) -> AbstractContextManager:
+    def installed(self, tracer: Listener) -> AbstractContextManager:
         return intercepting(tracer)
 
     def unobserved(self) -> AbstractContextManager:

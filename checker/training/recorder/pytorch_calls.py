@@ -15,7 +15,7 @@ from torch.compiler import is_compiling
 
 from checker.training.patches import Patches
 from checker.training.recorder.instrument import NOT_COMPUTING, OPERATORS, RECEIVE_BUFFERS
-from checker.training.recorder.tracer import StepTracer
+from checker.training.recorder.listener import Listener
 
 # After one of these, other code can write to the tensor without a trace, as a Triton kernel does.
 _HANDING_OVER = frozenset(
@@ -78,7 +78,7 @@ def _opened(function: Any) -> Callable:
 
 
 class _Mode(overrides.TorchFunctionMode):
-    def __init__(self, tracer: StepTracer) -> None:
+    def __init__(self, tracer: Listener) -> None:
         super().__init__()
         self._tracer = tracer
 
@@ -88,7 +88,7 @@ class _Mode(overrides.TorchFunctionMode):
             return function(*args, **kwargs)
         if (api := _name_of(function)) is None:
             if (name := getattr(function, "__name__", "")) in _HANDING_OVER or name in RECEIVE_BUFFERS:
-                self._tracer.encoder.forget_statistics()
+                self._tracer.note_unseen_writes()
             return function(*args, **kwargs)
         if api == "Functional.multi_head_attention_forward" and all(kind is torch.Tensor for kind in kinds):
             with self:  # a whole layer, not an operator
@@ -103,7 +103,7 @@ class _Mode(overrides.TorchFunctionMode):
 class _Collective:
     """Equal to the function that it stands in for, since `P2POp` accepts no other."""
 
-    def __init__(self, tracer: StepTracer, name: str) -> None:
+    def __init__(self, tracer: Listener, name: str) -> None:
         self._function = getattr(torch.distributed, name)
         self._recorded = tracer.wrap(f"Distributed.{name}", self._function, tracer.call_collective)
         update_wrapper(self, self._function)
@@ -129,7 +129,7 @@ def _with_plain_function(construct: Callable) -> Callable:
     return plain
 
 
-def _patch_mindspeed(tracer: StepTracer, patches: Patches) -> None:
+def _patch_mindspeed(tracer: Listener, patches: Patches) -> None:
     """These call C++ directly, where the mode does not see them. Its other operators go through torch."""
     if "mindspeed" not in sys.modules:
         return
@@ -148,7 +148,7 @@ def _patch_mindspeed(tracer: StepTracer, patches: Patches) -> None:
 
 
 @contextmanager
-def intercepting(tracer: StepTracer) -> Iterator[None]:
+def intercepting(tracer: Listener) -> Iterator[None]:
     _public_names()
     mode, patches = _Mode(tracer), Patches()
     call_module, run_backward = torch.nn.Module.__call__, torch.autograd._engine_run_backward
@@ -177,7 +177,7 @@ def intercepting(tracer: StepTracer) -> Iterator[None]:
             return run_backward(*args, **kwargs)
 
     def recorded_custom_backward(node: Any, *gradients: Any) -> Any:
-        tracer.encoder.forget_statistics()  # its kernels may overwrite a gradient without a trace
+        tracer.note_unseen_writes()  # its kernels may overwrite a gradient without a trace
         return custom_backward(node, *gradients)
 
     def has_other_torch_function(values: Any) -> bool:

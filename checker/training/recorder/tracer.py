@@ -1,11 +1,9 @@
 """Turns the calls that an instrument intercepts into records."""
 
 import threading
-from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import wraps
+from contextlib import contextmanager
 from typing import Any
 
 from bench_functions.written import WRITTEN, with_written
@@ -14,6 +12,7 @@ from checker.training.recorder.encoding import EncodedRecord, Encoder
 from checker.training.recorder.gradients import find_wiring
 from checker.training.recorder.instrument import OPERATORS, RECEIVE_BUFFERS, Instrument
 from checker.training.recorder.keepers import Keeper
+from checker.training.recorder.listener import Listener
 from checker.training.recorder.taps import Tap, Taps
 from checker.training.sites import call_stack
 
@@ -21,52 +20,20 @@ _WRITING_OPERATORS = {"__setitem__", *(name for name in OPERATORS if name.starts
 _PREDICATES = ("equal", "allclose", "is_nonzero", "__bool__")
 
 
-class _Modules(threading.local):
-    def __init__(self) -> None:
-        self.open: list[tuple[str, Any]] = []  # the record's name and the module, outermost first
-
-
-class StepTracer:
+class StepTracer(Listener):
     """Records one step."""
 
     def __init__(self, instrument: Instrument, keeper: Keeper, level: str, modules: Sequence[tuple[Any, str]]) -> None:
+        super().__init__([module for module, _ in modules])
         self.instrument = instrument
         self.keeper = keeper
         self.encoder = Encoder(instrument, keeper.take if keeper.saves else None)
         self._lock = threading.RLock()  # backward passes run in a thread per device
         self._taps = Taps(instrument, keeper, self._lock)
         self._level = level
-        self.modules = [module for module, _ in modules]
         self._module_names = {id(module): path for module, path in modules}
-        self._modules = _Modules()
         self._counts: Counter[str] = Counter()
         self._awaited: dict[int, tuple[Any, EncodedRecord, Callable[[], None]]] = {}
-        self._passes = 0
-        self._owner = threading.current_thread()
-
-    def observes(self) -> bool:
-        """Data loaders' threads are not observed; an autograd engine's, which Python did not start, are."""
-        if thread.unobserved or not self._taps.active:
-            return False
-        current = threading.current_thread()
-        return current is self._owner or (self._passes > 0 and isinstance(current, threading._DummyThread))
-
-    @property
-    def module(self) -> Any:
-        """The innermost module that is running."""
-        return self._modules.open[-1][1] if self._modules.open else None
-
-    def wrap(self, api: str, function: Callable, call: Callable | None = None) -> Callable:
-        """A stand-in for a function. One that takes a function, as `grad` does, is not a call of its own."""
-        call = call or self.call
-
-        @wraps(function)
-        def recorded(*args: Any, **kwargs: Any) -> Any:
-            if not self.observes() or (args and callable(args[0])):
-                return function(*args, **kwargs)
-            return call(api, function, args, kwargs)
-
-        return recorded
 
     def call(self, api: str, function: Callable, args: tuple, kwargs: dict, attributes: Mapping | None = None) -> Any:
         thread.unobserved = True
@@ -74,9 +41,10 @@ class StepTracer:
             if record_name := self._name_if_wanted(api):
                 return self._call(record_name, api, function, args, kwargs, attributes)
             self.encoder.forget_statistics()
+            thread.in_users_call = True
             return function(*args, **kwargs)
         finally:
-            thread.unobserved = False
+            thread.unobserved = thread.in_users_call = False
 
     def _name_if_wanted(self, api: str) -> str | None:
         """The name of the next forward record of this API. Calls that are left out are numbered too."""
@@ -165,16 +133,19 @@ class StepTracer:
 
     @contextmanager
     def backward_pass(self) -> Iterator[None]:
-        self._passes += 1
         try:
-            yield
+            with super().backward_pass():
+                yield
         finally:
-            self._passes -= 1
             self.encoder.forget_statistics()  # an optimizer's own kernels may follow
             if not self._passes:
                 self._taps.finish_open()
 
+    def note_unseen_writes(self) -> None:
+        self.encoder.forget_statistics()
+
     def deactivate(self) -> None:
+        super().deactivate()
         self._taps.active = False
 
     def close(self) -> None:
@@ -195,18 +166,14 @@ class StepTracer:
     def _parent(self) -> str | None:
         return self._modules.open[-1][0] if self._modules.open else None
 
-    @contextmanager
-    def _inside(self, name: str, module: Any) -> Iterator[None]:
-        self._modules.open.append((name, module))
-        try:
-            yield
-        finally:
-            self._modules.open.pop()
-
     def _run(self, record: EncodedRecord, function: Callable, args: tuple, kwargs: dict) -> Any:
         """The call that raised has a record without an output."""
         try:
-            return function(*args, **kwargs)
+            thread.in_users_call = thread.unobserved
+            try:
+                return function(*args, **kwargs)
+            finally:
+                thread.in_users_call = False
         except BaseException as error:
             # Activation checkpointing ends a recomputation with an exception.
             if type(error).__name__ == "_StopRecomputationError":
@@ -263,13 +230,3 @@ class StepTracer:
             self._taps.listen_to_outputs(tap, inputs, outputs)
         with self._lock:
             self.keeper.add_forward(record, tap)
-
-
-class Interceptor(Instrument):
-    """An instrument that can also send its framework's calls to a tracer."""
-
-    keeps_compiled = False  # compiled code stays one call, where it could be run uncompiled
-
-    @abstractmethod
-    def installed(self, tracer: StepTracer) -> AbstractContextManager:
-        """While it lasts, API calls, module calls and backward passes go through the tracer."""
