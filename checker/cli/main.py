@@ -12,6 +12,7 @@ from checker import __version__
 from checker.cli.process import forgiving_streams, orderly_stops
 from checker.errors import ApicheckError
 from checker.reports.text import one_line
+from checker.versions import require_supported_torch
 
 COMMANDS = {
     "run": "check every API call of a dump",
@@ -52,6 +53,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         else:
             command = commands.add_parser(name, description="`apicheck run` with msprobe's options")
         if name == chosen:
+            require_supported_torch()
             module = import_module(f"checker.cli.{name if name in COMMANDS else 'legacy'}")
             module.configure(command)
             command.set_defaults(execute=module.execute)

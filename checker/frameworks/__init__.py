@@ -6,6 +6,7 @@ from typing import Any
 
 from checker.errors import OptionError
 from checker.frameworks.base import Framework
+from checker.versions import require_supported_torch
 
 NAMES = ("pytorch", "mindspore", "mindtorch")
 _ADAPTERS = ("msadapter", "mindtorch", "torch")  # `torch` may be a mere proxy for one of the others
@@ -24,6 +25,7 @@ def _is_adapter(package: str) -> bool:
 @cache
 def named(name: str) -> Framework:
     if name == "pytorch":
+        require_supported_torch()
         from checker.frameworks.pytorch import PyTorch
 
         return PyTorch()

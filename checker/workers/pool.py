@@ -15,6 +15,7 @@ from checker.errors import Cancelled, DeviceError
 from checker.judge.task import Task
 from checker.options import Options
 from checker.records import Environment
+from checker.versions import require_supported_torch
 from checker.workers.slot import GIB, ForkServers, HeldSlot, Slot, Stop
 
 if TYPE_CHECKING:
@@ -64,6 +65,7 @@ class WorkerPool:
     """Warm workers. Use it as a context manager; any number of threads may run tasks on it."""
 
     def __init__(self, workers: int | None = None, ray: str | None = None, max_memory: float | None = None) -> None:
+        require_supported_torch()
         self._cores = usable_cores()
         self._cluster = _join(ray, workers) if ray else None
         memory = self._cluster.memory if self._cluster else usable_memory()
