@@ -17,12 +17,16 @@ _parsed = cache(Signature)
 
 
 def spelled(function: Callable[..., Result], signature: str) -> Callable[..., Result]:
-    """`function` under a vendor's signature. A call that gives an `unsupported` argument is a SKIP."""
+    """`function` under a vendor's signature. A call that gives an `unsupported` argument is a SKIP.
+
+    An empty list gives none.
+    """
     parsed = _parsed(signature)
 
     def call(*args: Any, **kwargs: Any) -> Result:
         leading, named = parsed.translate(args, kwargs)
-        if used := sorted(named.keys() & parsed.annotated("unsupported")):
+        unsupported = {name: named.pop(name) for name in parsed.annotated("unsupported") if name in named}
+        if used := sorted(name for name, value in unsupported.items() if not (isinstance(value, tuple) and not value)):
             raise Unsupported(f"the reference does not cover {', '.join(used)}")
         return function(*leading, **named)
 

@@ -1,5 +1,7 @@
 """The methods and operators of `mindspore.Tensor`. Many have two overloads: one after NumPy and one after torch."""
 
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,7 +10,7 @@ from torch import Tensor
 
 from bench_functions import canonical
 from bench_functions.adapters import adapted
-from bench_functions.api import Api, Arguments, Function, Kind, Table, Unsupported
+from bench_functions.api import Api, Arguments, Function, Kind, Reading, Recorded, Table, Unsupported
 from bench_functions.arguments import DIM, INPUT, Arg, beside, cast, packed, spread
 from bench_functions.constraints import ascending, indices_in_range, nonzero_divisor, size_along
 from bench_functions.mindspore_ops import OPS, indexing, reductions, shapes
@@ -18,7 +20,7 @@ from bench_functions.variants import either, in_place, overloaded
 
 _AS_IN_OPS = """abs absolute acos acosh addbmm addcdiv addcmul addmm addmv addr adjoint all amax amin aminmax angle any
     approximate_equal arccos arccosh arcsin arcsinh arctan arctan2 arctanh argsort argwhere asin asinh atan atan2 atanh
-    baddbmm bincount bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor bmm ceil cholesky
+    baddbmm bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor bmm ceil cholesky
     cholesky_inverse cholesky_solve chunk clamp clip col2im conj copysign cos cosh count_nonzero cov cross cummax cummin
     cumprod deg2rad det diagflat diagonal diagonal_scatter diff digamma div divide dot dsplit eigvals eq equal erf erfc
     erfinv exp expand_as expand_dims expm1 fills flip fliplr flipud float_power floor floor_divide fmax fmin fmod fold
@@ -183,6 +185,21 @@ _SCATTER = overloaded(
     OPS["scatter"],
 )
 
+_SET_ITEM = TORCH["__setitem__"].derive(indexing.set_item)
+
+
+def _with_a_recorded_part(arguments: Arguments, recorded: Sequence[Recorded]) -> Iterable[Reading]:
+    """On Ascend `__setitem__` returns, and so a dump holds, only the part that it wrote. A replay judges the whole."""
+
+    def written_part(input: Tensor, index: Any, value: Any) -> Tensor:
+        return indexing.get_item(indexing.set_item(input, index, value), index)
+
+    row = _SET_ITEM
+    if recorded and recorded[0].shape != INPUT(arguments).shape:
+        row = row.derive(data_shaped=True) if recorded[0].values is None else row.derive(written_part)
+    return [replace(reading, api=reading.api or row) for reading in row.readings(arguments, recorded)]
+
+
 _METHODS: Table = {
     **same(_AS_IN_OPS, OPS),
     **{f"scatter_{how}": OPS[f"tensor_scatter_{how}"] for how in ("div", "max", "min", "mul", "sub")},
@@ -226,6 +243,12 @@ _METHODS: Table = {
     "argmin": _position("argmin"),
     "argmin_with_value": _with_value("min"),
     "astype": TORCH["to"].derive(to),
+    "bincount": either(
+        OPS["bincount"],
+        TORCH["bincount"].derive(lambda input, weights=None, minlength=0: input.bincount(minlength=minlength)),
+        lambda call: call.get(1, "weights") is None,
+        "the counts are integers, as on Ascend",
+    ),
     "choose": Api(choose, Kind.EXACT, gradient=Kind.SUMMING),
     **dict.fromkeys(("asnumpy", "copy", "numpy", "value"), TORCH["clone"]),
     "copy_": TORCH["copy_"].derive(lambda input, src, non_blocking=False: beside(input, src).expand_as(input).clone()),
@@ -292,7 +315,7 @@ _METHODS: Table = {
     "where": Api(lambda input, condition, other: indexing.where(condition, input, other), Kind.EXACT),
     "zero_": TORCH["zero_"].derive(torch.zeros_like),
     "__getitem__": TORCH["__getitem__"].derive(indexing.get_item),
-    "__setitem__": TORCH["__setitem__"].derive(indexing.set_item),
+    "__setitem__": _SET_ITEM.derive(restore=_with_a_recorded_part),
     "__bool__": Api(bool, Kind.EXACT),
     "__float__": Api(lambda input: float(input.detach()), Kind.EXACT),
     "__index__": Api(int, Kind.EXACT),

@@ -74,6 +74,10 @@ def _equal(input: torch.Tensor, other: torch.Tensor) -> bool:
     return input.shape == other.shape and bool((input == other).all())
 
 
+# On Ascend their integer results have the width of the input.
+_KEEPS_WIDTH = {name: TORCH[name].derive(any_integer_width=True) for name in ("cumsum", "one_hot")}
+
+
 def _whole_median(arguments: Arguments) -> None:
     if "dim" not in arguments.kwargs:
         arguments.kwargs.pop("keepdim", None)
@@ -106,7 +110,7 @@ _NN: Table = {
     **same("broadcast_to clamp flatten"),
     "batch_norm": adapted(TORCH["batch_norm"], detached(Arg(1, "running_mean"), Arg(2, "running_var"))),
     "max_unpool2d": adapted(TORCH["max_unpool2d"], as_int64(Arg(1, "indices"))),
-    "one_hot": respelled(adapted(TORCH["one_hot"], as_int64(INPUT)), "tensor as input, num_classes"),
+    "one_hot": respelled(adapted(_KEEPS_WIDTH["one_hot"], as_int64(INPUT)), "tensor as input, num_classes"),
     "softmax": respelled(nn.TABLE["softmax"], "input, /, dim, dtype"),
 }
 _NN |= following_the_cell(_NN, "softmax")
@@ -123,6 +127,7 @@ _MINT: Table = {
     **{name: adapted(TORCH[name], as_int64(INDEX)) for name in ("gather", "scatter_add")},
     **redefined(arange=_arange, equal=_equal, prod=_prod, squeeze=_squeeze),
     "addr_": TORCH["addr"],  # despite its name, it writes to nothing
+    "cumsum": _KEEPS_WIDTH["cumsum"],
     "bincount": adapted(TORCH["bincount"], detached(Arg(1, "weights"))),
     "cdist": adapted(TORCH["cdist"], lambda call: call.set("donot_use_mm_for_euclid_dist", 3, "compute_mode")),
     "median": adapted(TORCH["median"], _whole_median),

@@ -1,12 +1,14 @@
 """The narrow number formats, and the rule for values that may fall either side of a rounding."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bench_functions.api import Unsupported
+from bench_functions.api import Api, Arguments, Reading, Recorded, Unsupported
+from bench_functions.arguments import Arg
 from bench_functions.ascend.rows import Open
 
 # Of a value's size. Ascend's kernels take up to three steps in float16 on the way to an integer.
@@ -76,6 +78,9 @@ _SPELLINGS = {
     "int4": (16, 285, "quint4x2"),
     "float16": (5, 257),
     "float32": (6, 256),
+    "int16": (2, 262),
+    "int64": (4, 265),
+    "bool": (11, 268),
     "bfloat16": (15, 283),
     "float8_e5m2": (23, 291),
     "float8_e4m3fn": (24, 292),
@@ -89,6 +94,19 @@ _SPELLINGS = {
 def dtype_named(dtype: Any) -> str:
     given = dtype if isinstance(dtype, int) else str(dtype).removeprefix("torch.")
     return next((name for name, spellings in _SPELLINGS.items() if given in spellings), str(given))
+
+
+def with_numbered_dtype(row: Api, argument: Arg) -> Api:
+    """A row of torch's own dtypes, for an API that also takes a number for one."""
+
+    def restore(arguments: Arguments, recorded: Sequence[Recorded]) -> Iterable[Reading]:
+        if isinstance(number := argument(arguments), int):
+            if not isinstance(dtype := getattr(torch, dtype_named(number), None), torch.dtype):
+                raise Unsupported(f"the dtype number {number} is not known")
+            argument.set(arguments, dtype)
+        return row.readings(arguments, recorded)
+
+    return row.derive(restore=restore)
 
 
 def format_of(dtype: Any) -> Format:

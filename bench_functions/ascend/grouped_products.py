@@ -8,8 +8,8 @@ from torch import Generator, Tensor
 from torch.nn import functional
 
 from bench_functions.api import Api, Arguments, Reading, Recorded, Table, Unsupported
-from bench_functions.arguments import tensors
-from bench_functions.ascend.formats import dtype_named, format_of, per_token
+from bench_functions.arguments import Arg, tensors
+from bench_functions.ascend.formats import dtype_named, format_of, per_token, with_numbered_dtype
 from bench_functions.ascend.microscaling import computed_mx_quant, group_scales
 from bench_functions.ascend.products import ordinary_scales, product_row, scaled_product, stored_as, weight_quant_matmul
 from bench_functions.ascend.quantisers import gated
@@ -178,7 +178,9 @@ _ADDING = product_row(
 
 TABLE: Table = {
     "NPU.npu_grouped_matmul": overloaded(
-        _has_quantised_weights, _QUANTISED_GROUPS, experts.TABLES["pytorch"]["NPU.npu_grouped_matmul"]
+        _has_quantised_weights,
+        _QUANTISED_GROUPS,
+        with_numbered_dtype(experts.TABLES["pytorch"]["NPU.npu_grouped_matmul"], Arg(None, "output_dtype")),
     ),
     "NPU.npu_grouped_matmul_swiglu_quant": _swiglu_row(f"x, weight, group_list, {_SCALES}, {_RESERVED}"),
     "NPU.npu_grouped_matmul_swiglu_quant_v2": _SWIGLU_V2,

@@ -9,10 +9,11 @@ from torch import Generator, Tensor
 from torch.nn import functional
 
 from bench_functions.api import Api, Arguments, Kind, Reading, Recorded, Table, Unsupported
-from bench_functions.arguments import at_least_single
-from bench_functions.ascend.formats import INT4, format_of, per_token, quantised, scaled_to_fit
+from bench_functions.arguments import Arg, at_least_single
+from bench_functions.ascend.formats import INT4, format_of, per_token, quantised, scaled_to_fit, with_numbered_dtype
 from bench_functions.ascend.rows import Open, leading, near, of_vllm, open_row, share_out, signed_row, spans, unjudged
 from bench_functions.fusion.norms import adding, rms_norm, summed
+from bench_functions.pytorch import TORCH
 
 _TWO_BFLOAT16_ROUNDINGS = 2.0**-7
 
@@ -229,7 +230,10 @@ def _packing(row: Api) -> Api:
     return row.derive(restore=restore)
 
 
+_CAST = with_numbered_dtype(TORCH["to"].derive(lambda x, dtype: x.to(dtype)), Arg(1, "dtype"))
+
 TABLE: Table = {
+    **dict.fromkeys(("NPU.npu_dtype_cast", "NPU._npu_dtype_cast"), _CAST),
     "NPU.npu_quantize": _packing(
         open_row(quantize, "input as x, scales, zero_points, dtype, axis, div_mode", Kind.POINTWISE)
     ),

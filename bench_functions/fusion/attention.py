@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -85,7 +84,8 @@ def statistics_layout(call: Attention, x: Tensor, token_first: bool = False) -> 
     if token_first:
         return from_heads(x, "TND")
     ends = [segment.queries.stop for segment in call.segments]
-    return torch.cat([piece.flatten(0, 1) for piece in x[0].tensor_split(ends, 1)]).unflatten(0, (-1, x.shape[1]))
+    packed = torch.cat([piece.flatten(0, 1) for piece in x[0].tensor_split(ends, 1)]).unflatten(0, (-1, x.shape[1]))
+    return packed.flatten(1) if call.layout == "TH" else packed
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class AttentionApi:
 
     describe: Callable[..., Attention]
     outputs: tuple[str, ...] = ("output",)  # or "max", "sum", "logsumexp", "empty" and "integer"
-    open_bias: bool = False  # the sources disagree on whether its bias is scaled
+    open_bias: bool = False  # the vendors do not say whether its bias is scaled
     changes: tuple[tuple[str, Any], ...] = ()  # to the call, for another reading of the sources
 
     def call(self, arguments: Arguments) -> Attention:
@@ -153,9 +153,6 @@ class AttentionApi:
         if self.open_bias and call.scale != 1 and (call.bias is not None or call.alibi_rows is not None):
             note = f"the bias is added {'after' if call.scales_bias else 'before'} scaling"
             others[note] = replace(self, changes=(("scales_bias", not call.scales_bias),))
-        if call.segments and call.segments[0].kept is not None:
-            highest_first = partial(self.describe, lowest_bit_first=False)
-            others["the dropout mask holds the highest bit first"] = replace(self, describe=highest_first)
         if any(blind.any() for _, _, blind in _blind_rows(call)):
             for rule in ("uniform", "unmasked"):
                 others[f"wholly masked rows are {rule}"] = replace(self, changes=(("empty_rows", rule),))

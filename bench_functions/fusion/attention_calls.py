@@ -94,9 +94,10 @@ def _apply_bias(call: Attention, bias: Tensor, pse_type: int, offset: int) -> No
             segment.by_distance = part(bias, index)[:, -1, columns.clamp(0, width - 1)]
 
 
-def unpack_bits(mask: Tensor, lowest_first: bool = True) -> Tensor:
+def unpack_bits(mask: Tensor) -> Tensor:
+    """The lowest of each byte first."""
     places = torch.arange(8, dtype=torch.uint8, device=mask.device)
-    return (mask.reshape(-1, 1) >> (places if lowest_first else 7 - places)).bitwise_and_(1).view(torch.bool).flatten()
+    return (mask.reshape(-1, 1) >> places).bitwise_and_(1).view(torch.bool).flatten()
 
 
 def _apply_drop_mask(call: Attention, bits: Tensor) -> None:
@@ -129,8 +130,8 @@ def ascend_call(
     sink: Tensor | None = None,
     query_rope: Tensor | None = None,
     key_rope: Tensor | None = None,
-    lowest_bit_first: bool = True,
 ) -> Attention:
+    input_layout = input_layout.upper()
     query, key, value = split_heads(query, key, value, input_layout, head_num)
     query, key = with_rope(query, query_rope, input_layout), with_rope(key, key_rope, input_layout)
     if is_packed(input_layout):
@@ -144,7 +145,7 @@ def ascend_call(
         # Ascend reserves the bias's gradient and does not compute it.
         _apply_bias(call, pse.detach(), pse_type, sum(kv_start_idx) - sum(q_start_idx))
     if drop_mask is not None and keep_prob < 1:
-        _apply_drop_mask(call, unpack_bits(drop_mask, lowest_bit_first))
+        _apply_drop_mask(call, unpack_bits(drop_mask))
     return call
 
 

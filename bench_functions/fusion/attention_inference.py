@@ -82,7 +82,8 @@ def inference_call(
 ) -> Attention:
     if not query.is_floating_point() or antiquant_mode:
         raise Unsupported("the reference does not cover a quantised query or per-token scales")
-    layout, output_layout = input_layout.split("_")[0], input_layout.split("_")[-1]
+    layouts = input_layout.upper().split("_")
+    layout, output_layout = layouts[0], layouts[-1]
     query = with_rope(to_heads(query, layout, num_heads), query_rope, layout)
     longest = max(integers(key_lengths), default=UNLIMITED)
 

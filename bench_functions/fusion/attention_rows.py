@@ -1,6 +1,6 @@
 """The attention operators under their vendors' signatures."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Generator, Tensor
 
 from bench_functions.adapters import spelled
-from bench_functions.api import Api, Arguments, Kind, Table, Unsupported
+from bench_functions.api import Api, Arguments, Kind, Reading, Recorded, Table, Unsupported
 from bench_functions.arguments import Arg
 from bench_functions.canonical import only
 from bench_functions.constraints import all_of, rewrite
@@ -154,38 +154,58 @@ def _masks_that_keep(arguments: Arguments, generator: Generator) -> None:
         mask[..., :1] |= ~mask.any(-1, keepdim=True)
 
 
+def _with_tensor_lengths(api: AttentionApi) -> Api:
+    """Its sequences' ends are tensors on the host. Synthesised ones must rise to the number of tokens."""
+    lengths = Arg(14, "actual_seq_qlen"), Arg(15, "actual_seq_kvlen")
+
+    def rising(tokens: Arg) -> Callable[[Tensor, Arguments, Generator], Tensor]:
+        def change(ends: Tensor, arguments: Arguments, _: Generator) -> Tensor:
+            return torch.arange(1, len(ends) + 1) * min(int(ends.max()), len(tokens(arguments))) // len(ends)
+
+        return change
+
+    def restore(arguments: Arguments, recorded: Sequence[Recorded]) -> list[Reading]:
+        try:
+            return api.restore(arguments, recorded)
+        except Unsupported:  # the ends are made valid only afterwards
+            return [Reading(arguments)]
+
+    valid = all_of(
+        rewrite(lengths[0], rising(Arg(0, "query"))), rewrite(lengths[1], rising(Arg(1, "key"))), api.constrain
+    )
+    return api.row().derive(constrain=valid, restore=restore, on_host=lengths)
+
+
 _AND_STATISTICS = ("output", "max", "sum", "empty")
 _AND_DROPOUT_STATE = (*_AND_STATISTICS, "integer", "integer", "integer")  # the seed, the offset and a count
 
-FLASH_PRIMITIVE = AttentionApi(_flash_primitive, ("max", "sum", "empty", "output"), open_bias=True).row()
-PROMPT = AttentionApi(_prompt, open_bias=True).row()
+FLASH_PRIMITIVE = AttentionApi(_flash_primitive, ("max", "sum", "empty", "output")).row()
+PROMPT = AttentionApi(_prompt, open_bias=True).row().derive(contiguous_only=True)
 INCREMENTAL_PRIMITIVE = _inference(_incremental_primitive)
-_FUSED_INFER = _inference(_fused_infer, "logsumexp")
+_FUSED_INFER = _inference(_fused_infer, "logsumexp").derive(contiguous_only=True)
 _INCREMENTAL = _inference(_incremental)
-_TYPED_BIAS = AttentionApi(_fusion, _AND_DROPOUT_STATE).row()  # `pse_type` says how the bias is added
+_FUSION = AttentionApi(_fusion, _AND_DROPOUT_STATE).row()
 _TORCH = AttentionApi(torch_call).row().derive(constrain=_masks_that_keep, autocast=True)
 
 TABLES: dict[str, Table] = {
     "mindspore": {
-        "Functional.flash_attention_score": AttentionApi(_flash, open_bias=True).row(),
-        "Functional.speed_fusion_attention": _TYPED_BIAS,
+        "Functional.flash_attention_score": AttentionApi(_flash).row(),
+        "Functional.speed_fusion_attention": _FUSION,
         "Functional.prompt_flash_attention": PROMPT,
         "Functional.incre_flash_attention": _INCREMENTAL,
         "Functional.fused_infer_attention_score": _FUSED_INFER,
     },
     "pytorch": {
         "Functional.scaled_dot_product_attention": _TORCH,
-        "NPU.npu_fusion_attention": AttentionApi(_fusion, _AND_DROPOUT_STATE, open_bias=True).row(),
-        "NPU.npu_fusion_attention_v2": _TYPED_BIAS,
-        "NPU.npu_fusion_attention_v3": AttentionApi(_fusion, _AND_DROPOUT_STATE[:-1], open_bias=True).row(),
+        "NPU.npu_fusion_attention": _FUSION,
+        "NPU.npu_fusion_attention_v2": _FUSION,
+        "NPU.npu_fusion_attention_v3": _with_tensor_lengths(AttentionApi(_fusion, _AND_DROPOUT_STATE[:-1])),
         "NPU.npu_fusion_attention_grad": _gradient_row(5),
         "NPU.npu_fusion_attention_grad_v2": _gradient_row(7),
         "NPU.npu_prompt_flash_attention": PROMPT,
         "NPU.npu_incre_flash_attention": _INCREMENTAL,
         "NPU.npu_fused_infer_attention_score": _FUSED_INFER,
-        "NPU.npu_fused_infer_attention_score_v2": _inference(_fused_infer_v2, "logsumexp"),
-        "MindSpeed.npu_fusion_attention": _TYPED_BIAS.derive(
-            path="mindspeed.ops.fusion_attention_v2.npu_fusion_attention"
-        ),
+        "NPU.npu_fused_infer_attention_score_v2": _inference(_fused_infer_v2, "logsumexp").derive(contiguous_only=True),
+        "MindSpeed.npu_fusion_attention": _FUSION.derive(path="mindspeed.ops.fusion_attention_v2.npu_fusion_attention"),
     },
 }

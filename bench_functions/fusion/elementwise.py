@@ -36,7 +36,10 @@ def swiglu(x: Tensor, dim: int = -1) -> Tensor:
 def clipped_swiglu(
     x: Tensor, dim: int = -1, alpha: float = 1.702, limit: float = 7.0, bias: float = 1.0, interleaved: bool = True
 ) -> Tensor:
-    gate, value = x.unflatten(dim, (-1, 2)).unbind(dim % x.dim() + 1) if interleaved else x.chunk(2, dim)
+    """It interleaves `dim` and the axes after it as one."""
+    gate, value = x.chunk(2, dim)
+    if interleaved:
+        gate, value = (part.reshape(gate.shape) for part in x.reshape(-1, 2).unbind(1))
     gate = gate.clamp(max=limit)
     return gate * (alpha * gate).sigmoid() * (value.clamp(-limit, limit) + bias)
 
@@ -133,7 +136,7 @@ _ROTARY = _rotating(
     spelled(rotary, "x, cos, sin, mode, rotate, *, self as x, input as x, r1 as cos, r2 as sin, rotary_mode as mode")
 )
 _FAST_GELU = respelled(corrected("fast_gelu", _pointwise(fast_gelu)), "x, /, *, self as x, input as x")
-_SWIGLU = _pointwise(spelled(swiglu, "x, dim, *, self as x, input as x"))
+_SWIGLU = _pointwise(spelled(swiglu, "x, dim, *, self as x, input as x"), contiguous_only=True)
 
 _TORCH_NPU: Table = {
     "fast_gelu": _FAST_GELU,
@@ -148,7 +151,9 @@ _TORCH_NPU: Table = {
     "npu_silu": TORCH["silu"],
     "npu_swiglu": _SWIGLU,
     "npu_swiglu_backward": _pointwise(gradient_function(swiglu)),
-    "npu_clipped_swiglu": _pointwise(spelled(clipped_swiglu, "x, group_index: unsupported"), steps=True),
+    "npu_clipped_swiglu": _pointwise(
+        spelled(clipped_swiglu, "x, group_index: unsupported"), steps=True, contiguous_only=True
+    ),
     "npu_rotary_mul": _ROTARY,
     "npu_rotary_mul_backward": _summing(gradient_function(_ROTARY.reference, 3)),
     "npu_apply_rotary_pos_emb": _rotating(
@@ -174,7 +179,7 @@ _TORCH_NPU: Table = {
     "npu_linear": TORCH["linear"],
     "npu_linear_backward": _summing(gradient_function(functional.linear, 2)),
     "npu_bmmV2": TORCH["matmul"].derive(lambda a, b, output_sizes=(): a @ b),
-    "matmul_backward": _summing(matmul_backward),
+    "matmul_backward": _summing(matmul_backward, path="torch.ops.aten.matmul_backward"),
     "npu_conv2d": TORCH["conv2d"],
     "npu_conv3d": TORCH["conv3d"],
     "npu_confusion_transpose": _exact(confusion_transpose),
@@ -183,7 +188,6 @@ _TORCH_NPU: Table = {
     "npu_reshape": _exact(lambda x, shape, can_refresh=False: x.reshape(shape)),
     "npu_broadcast": _exact(lambda x, size: x.expand(size)),
     "npu_format_cast": _exact(lambda x, *_, **__: x.clone()),
-    **dict.fromkeys(("npu_dtype_cast", "_npu_dtype_cast"), TORCH["to"].derive(lambda x, dtype: x.to(dtype))),
     "npu_sort_v2": Api(
         lambda x, dim=-1, descending=False, out=None: x.sort(dim, descending).values, Kind.EXACT, gradient=Kind.RANKING
     ),

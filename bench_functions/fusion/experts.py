@@ -9,8 +9,8 @@ import torch
 from torch import Generator, Tensor
 from torch.nn import functional
 
-from bench_functions.adapters import spelled
-from bench_functions.api import Api, Arguments, Kind, Table, Unsupported
+from bench_functions.adapters import adapted, detached, spelled
+from bench_functions.api import Api, Arguments, Kind, Reading, Recorded, Table, Unsupported
 from bench_functions.arguments import Arg, tensors
 from bench_functions.canonical import pointed_at
 from bench_functions.constraints import all_of, indices_in_range, mapped, non_negative, rewrite, size_along, when
@@ -165,7 +165,29 @@ def grouped(signature: str, single: bool = False, **facts: Any) -> Api:
             return outputs
         return [outputs[0][: sum(sizes) if named.get("group_list_type") else sizes[-1]]]
 
-    return Api(reference, Kind.SUMMING, constrain=constrain, canonical=canonical, composite=True, **facts)
+    def restore(arguments: Arguments, recorded: Sequence[Recorded]) -> list[Reading]:
+        named = describe(*arguments.args, **arguments.kwargs)
+        if arguments.kwargs.get("gemm_fusion"):
+            return [_without_fusion(row, arguments, recorded)]
+        if named.get("group_type") != 2 or named.get("transpose_a"):
+            return [Reading(arguments)]
+        # CANN takes groups along the summed axis only from a transposed view, and msprobe's dumps have no strides.
+        left = {id(matrix) for matrix in tensors(named["x"])}
+        laid_out = [x.mT.contiguous().mT if id(x) in left else x for x in arguments.tensors]
+        return [Reading(arguments.with_tensors(laid_out), api=row.derive(reads_layout=True))]
+
+    row = Api(
+        reference, Kind.SUMMING, None, constrain, restore, canonical, composite=True, contiguous_only=True, **facts
+    )
+    return row
+
+
+def _without_fusion(row: Api, arguments: Arguments, recorded: Sequence[Recorded]) -> Reading:
+    """Under MindSpeed's `gemm_fusion` the weight's gradient goes to its `main_grad`, which no dump holds."""
+    plain = {name: value for name, value in arguments.kwargs.items() if name not in ("gemm_fusion", "original_weight")}
+    if any(output.values is not None for output in recorded):
+        return Reading(Arguments(arguments.args, plain), api=adapted(row, detached(Arg(1, "weight"))))
+    return Reading(Arguments(arguments.args, plain), "replayed without gemm_fusion")
 
 
 def _jagged_length(left: Tensor, right: Tensor) -> int:

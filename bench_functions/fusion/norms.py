@@ -13,6 +13,7 @@ from bench_functions.api import Api, Arguments, Kind, Reading, Recorded, Table
 from bench_functions.arguments import Arg, at_least_single
 from bench_functions.canonical import only
 from bench_functions.constraints import rewrite
+from bench_functions.variants import overloaded
 
 
 def _trailing(gamma: Tensor) -> tuple[int, ...]:
@@ -29,7 +30,7 @@ def rms_norm(x: Tensor, gamma: Tensor, epsilon: float = 1e-6, offset: float = 0.
 def rms_norm_backward(dy: Tensor, x: Tensor, gamma: Tensor, rstd: Tensor) -> tuple[Tensor, Tensor]:
     unit, weighted = x * rstd, at_least_single(dy) * gamma
     dx = rstd * (weighted - unit * (weighted * unit).mean(_trailing(gamma), keepdim=True))
-    return dx.to(x.dtype), (dy * unit).sum_to_size(gamma.shape)
+    return dx.to(x.dtype), at_least_single(dy * unit).sum_to_size(gamma.shape)
 
 
 def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -112,7 +113,19 @@ def _sum_where_asked(arguments: Arguments, outputs: list[Any]) -> list[Any]:
     return outputs if arguments.get(5, "additional_output") else only(0, 1, 2)(arguments, outputs)
 
 
-_RMS_SIGNATURE = "self as x, gamma, epsilon, *, input as x"
+def _sized_by_torch_npu(row: Api, gamma: Arg) -> Api:
+    """It sizes the second output as if a weight's leading axes of size 1 were normalised, so that is not judged."""
+
+    def has_such_axes(arguments: Arguments) -> bool:
+        return len(_trailing(gamma(arguments))) < gamma(arguments).dim()
+
+    return overloaded(has_such_axes, row.derive(canonical=only(0, 2)), row)
+
+
+def _npu_rms_norm(reference: Callable[..., Any]) -> Api:
+    return _sized_by_torch_npu(fused(spelled(reference, "self as x, gamma, epsilon, *, input as x")), Arg(1, "gamma"))
+
+
 RMS_NORM = fused(rms_norm)
 _ADD_RMS_NORM = adding(add_rms_norm)
 _ADD_LAYER_NORM = adding(add_layer_norm, partial(fused, canonical=_sum_where_asked))
@@ -124,18 +137,20 @@ TABLES: dict[str, Table] = {
         "Functional.add_layer_norm": _ADD_LAYER_NORM,
     },
     "pytorch": {
-        "NPU.npu_rms_norm": fused(spelled(rms_norm, _RMS_SIGNATURE)),
-        "NPU.npu_gemma_rms_norm": fused(spelled(partial(rms_norm, offset=1.0), _RMS_SIGNATURE)),
+        "NPU.npu_rms_norm": _npu_rms_norm(rms_norm),
+        "NPU.npu_gemma_rms_norm": _npu_rms_norm(partial(rms_norm, offset=1.0)),
         "NPU.npu_rms_norm_backward": fused(
             spelled(rms_norm_backward, "dy, self as x, gamma, rstd"),
             Kind.SUMMING,
             constrain=rewrite(Arg(3, "rstd"), lambda x, given, _: rms_norm(*given.args[1:3])[1].reshape(x.shape)),
         ),
-        "NPU.npu_add_rms_norm": _ADD_RMS_NORM,
+        "NPU.npu_add_rms_norm": _sized_by_torch_npu(_ADD_RMS_NORM, Arg(2, "gamma")),
         "NPU.npu_add_layer_norm": _ADD_LAYER_NORM,
         "NPU.npu_deep_norm": fused(deep_norm),
         "NPU.npu_layer_norm_eval": fused(functional.layer_norm),
-        "NPU.npu_group_norm_silu": fused(spelled(group_norm_swish, "input, weight, bias, group as num_groups, eps")),
+        "NPU.npu_group_norm_silu": fused(
+            spelled(group_norm_swish, "input, weight, bias, group as num_groups, eps"), statistics=(1, 2)
+        ),
         "NPU.npu_group_norm_swish": fused(
             spelled(group_norm_swish, "input, num_groups, weight, bias, eps, swish_scale")
         ),

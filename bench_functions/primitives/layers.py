@@ -16,6 +16,7 @@ from bench_functions.arguments import Arg, at_least_single, plain
 from bench_functions.canonical import only
 from bench_functions.constraints import class_targets, non_negative, normalised
 from bench_functions.fusion import attention_rows, experts, norms
+from bench_functions.fusion.attention import STATISTIC_COPIES
 from bench_functions.fusion.attention_calls import unpack_bits
 from bench_functions.mindspore_ops.layers import batch_norm_with_statistics
 from bench_functions.primitives.attributes import Attributes, Outputs, guessed, inferred
@@ -170,6 +171,8 @@ def _bit_rate(draw: Draw) -> str | None:
 def _attention_attributes(arguments: Arguments, outputs: Outputs) -> Iterator[Attributes]:
     query, key = arguments.get(0, "query").shape, arguments.get(1, "key").shape
     mask, rows = arguments.get(6, "attn_mask"), outputs[0].shape  # (batch, heads, queries, 8) or (tokens, heads, 8)
+    if len(rows) == 2:  # under TH the heads and their copies share an axis
+        rows = (rows[0], rows[1] // STATISTIC_COPIES, STATISTIC_COPIES)
     if len(rows) < 3:
         return
     batch, heads, length = rows[0], rows[1], rows[-2]
@@ -185,10 +188,8 @@ def _attention_attributes(arguments: Arguments, outputs: Outputs) -> Iterator[At
         size = query[-1] // heads if "H" in layout else query[-1]
         keys = key[{"BNSD": 2, "SBH": 0}.get(layout, 1)]
         compressed = mask is not None and mask.shape == _COMPRESSED_MASK and (packed or (length, keys) != mask.shape)
-        # A bias may be added before or after scaling, which at a scale of 1 is the same.
-        scales = (size**-0.5, 1.0) if arguments.get(3, "real_shift") is None else (1.0, size**-0.5)
         keep_probs = (1.0,) if arguments.get(4, "drop_mask") is None else _KEEP_PROBS
-        for scale, mode, keep_prob in product(scales, (3, 2) if compressed else (0,), keep_probs):
+        for scale, mode, keep_prob in product((size**-0.5, 1.0), (3, 2) if compressed else (0,), keep_probs):
             yield {
                 "head_num": heads,
                 "input_layout": layout,

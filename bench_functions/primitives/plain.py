@@ -10,6 +10,7 @@ from bench_functions import fusion, mindspore_ops, mindspore_tensor, mint
 from bench_functions.adapters import respelled
 from bench_functions.api import Api, Kind, Table
 from bench_functions.arguments import plain
+from bench_functions.canonical import only
 from bench_functions.pytorch import TORCH
 from bench_functions.trees import map_leaves
 
@@ -76,6 +77,7 @@ TABLE: Table = {
     **_named("Functional.", _AS_OPS),
     **_named("Mint.", _AS_MINT),
     **_named("MintFunctional.", _AS_MINT_LAYERS),
+    "GroupNorm": FUNCTIONS["MintFunctional.group_norm"].derive(canonical=only(0)),  # it adds its statistics
     **{name: FUNCTIONS[function] for name, function in _OTHER_NAMES.items()},
     **dict.fromkeys(("SliceExt", "SliceExtView"), Api(_slice, Kind.EXACT)),
     **dict.fromkeys(("Depend", "Contiguous"), _FIRST_ARGUMENT),

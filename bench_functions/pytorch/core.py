@@ -42,6 +42,7 @@ _CHAINS = """cdist corrcoef cov cross cumprod cumulative_trapezoid diff dist fro
 _DEVICE_NAME = re.compile(r"(cpu|cuda|gpu|npu|ascend|meta)(:\d+)?", re.IGNORECASE)
 _STABLE = Arg(None, "stable")
 _REPEATS = Arg(1, "repeats")
+_SPLIT_POINTS = Arg(1, "tensor_indices_or_sections")
 _DIVISOR = constraints.nonzero_divisor()
 
 
@@ -92,7 +93,7 @@ TABLE: Table = {
     **rows.exact("as_strided", gradient=Kind.SUMMING, restore=_from_the_start, reads_layout=True),
     **rows.exact("as_strided_scatter", gradient=Kind.SUMMING, reads_layout=True),
     **rows.exact(
-        "tensor_split", constrain=constraints.ascending(Arg(1, "tensor_indices_or_sections")), data_shaped=True
+        "tensor_split", constrain=constraints.ascending(_SPLIT_POINTS), data_shaped=True, on_host=(_SPLIT_POINTS,)
     ),
     **rows.exact("argwhere masked_select nonzero unique_consecutive", data_shaped=True),
     **rows.exact("unique", data_shaped=True, canonical=canonical.unique_values(Arg(1, "sorted", default=True))),

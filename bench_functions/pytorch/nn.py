@@ -167,7 +167,8 @@ TABLE: Table = {
 }
 for _n in (1, 2, 3):
     _names = f"max_pool{_n}d max_pool{_n}d_with_indices adaptive_max_pool{_n}d adaptive_max_pool{_n}d_with_indices"
-    TABLE |= rows.ranking(_names, gradient=Kind.SUMMING, canonical=canonical.pooled(_n))
+    # On Ascend their indices are int32.
+    TABLE |= rows.ranking(_names, gradient=Kind.SUMMING, canonical=canonical.pooled(_n), any_integer_width=True)
     TABLE |= rows.exact(f"max_unpool{_n}d", constrain=_unpool_indices(getattr(functional, f"max_unpool{_n}d"), _n))
 for _n in (2, 3):
     for _name in (f"fractional_max_pool{_n}d", f"fractional_max_pool{_n}d_with_indices"):

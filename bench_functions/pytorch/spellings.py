@@ -23,6 +23,7 @@ from bench_functions.pytorch import (
     nn,
     recurrent,
 )
+from bench_functions.pytorch.on_npu import with_traits
 
 # Operators that libraries call through `torch.ops.aten`, where they have the signature of the function.
 _ATEN = """abs add addmm amax baddbmm bmm cat clamp clone convolution cos cumsum div embedding eq exp gather ge gt
@@ -118,4 +119,4 @@ _BY_PREFIX = {
     "Aten": {name: _FUNCTIONS[name] for name in _ATEN.split()} | {"index": indexing.ATEN_INDEX},
     "VF": {name: row for name, row in _FUNCTIONS.items() if name.startswith(("gru", "lstm", "rnn_"))},
 }
-TABLE: Table = {f"{prefix}.{name}": row for prefix, rows in _BY_PREFIX.items() for name, row in rows.items()}
+TABLE = with_traits({f"{prefix}.{name}": row for prefix, rows in _BY_PREFIX.items() for name, row in rows.items()})

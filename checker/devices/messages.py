@@ -17,7 +17,8 @@ _CANN_REASON = re.compile(r"\S*\bE[A-Z\d]\d{4}\b.*")
 _FAULT = re.compile(
     r"CUDA error(?!: out of memory)|illegal (memory access|instruction|address)|misaligned address|device-side assert"
     r"|launch fail|\b(ai|vector) ?(core|vec|cpu)\b.{0,40}(exception|error|abnormal|time ?out)"
-    r"|\b507\d{3}\b|\bE[EZ]9999\b|INTERNAL ASSERT|\b(CUBLAS|CUDNN)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR)",
+    r"|\b507\d{3}\b|\bE[EZ]9999\b|INTERNAL ASSERT(?!.*DispatchStub: )"
+    r"|\b(CUBLAS|CUDNN)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR)",
     re.IGNORECASE | re.DOTALL,
 )
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|bad_alloc|memory (not|isn't) enough", re.IGNORECASE)
@@ -25,6 +26,8 @@ _NO_KERNEL = re.compile(
     r"not implemented for|Could not run '|The kernel \w+ unregistered|Create kernelmod for op \w+ failed"
     r"|Not found op \w+ on device|Unsupported op \[|Not implement exception|bprop not defined|must be a type of"
     r"|KernelMod Init Failed|There is no branch to go|should not come here for|derivative for \S+ is not implemented"
+    r"|needs to be supplemented with an adapter|The supported input and output data types for|DispatchStub: "
+    r"|'s backward, '\w+' only support"
 )
 # These words refuse a call only beside the name of a dtype or a device.
 _UNSUPPORTED = re.compile(r"(not|n't|un) ?(yet |currently )?(support|implement)|only support", re.IGNORECASE)

@@ -193,16 +193,9 @@ class MindSporeDevice:
         if framework != "mindspore":
             return _counterpart(name, arguments)
         function = resolve(name, api, NAMESPACES["mindspore"])
-        if name == "Tensor.__setitem__":
-            return _set_item
         if name.startswith("Primitive.") and isinstance(function, type):
             function = partial(_call_primitive, function)
         return giving_written(name, function)
-
-
-def _set_item(receiver: Any, index: Any, value: Any) -> None:
-    """On Ascend the method returns the part that it wrote to, and on the CPU the whole tensor."""
-    receiver[index] = value
 
 
 def _call_primitive(primitive: type, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """Finds a catalogued API in its framework. Names reach here only after the catalogue has accepted them."""
 
+import operator
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -40,6 +41,8 @@ def candidate_paths(name: str, api: Api | None, namespaces: Mapping[str, Sequenc
 def resolve(name: str, api: Api | None, namespaces: Mapping[str, Sequence[str]]) -> Callable[..., Any]:
     if api and callable(api.path):
         return api.path
+    if name == "Tensor.__setitem__" and not (api and api.path):
+        return operator.setitem  # its receiver is judged: MindSpore's method returns, on Ascend, the part that it wrote
     if name.startswith("Tensor.") and not (api and api.path):
         return method(name.removeprefix("Tensor."))
     if loader := LOADERS.get(name.partition(".")[0]):

@@ -281,7 +281,7 @@ class Comparison:
             named = {dtype for dtype in self.bench.named_dtypes if _category(dtype) == _category(tested.dtype)}
             # A further output may be a statistic, which stays in float32 beside half-precision inputs.
             may_be_wider = tested.dtype.itemsize < 4 and len(self.bench.first.outputs) > 1 and self._is_reduced(tested)
-            if not is_inexact(tested) or (named == {tested.dtype} and not may_be_wider):
+            if not is_inexact(tested) or (named == {tested.dtype} and not may_be_wider and not self.api.casts):
                 return None
         # Only the dumped precision shows what the promotion rules give.
         native = self.bench.native.outputs[at] if self.bench.native else None

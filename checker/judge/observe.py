@@ -11,6 +11,7 @@ from checker.judge.observations import FORWARD, Launch, Observation
 from checker.judge.probes import run_probes
 from checker.judge.received import observe_exchange
 from checker.judge.recorded import observe_record, recorded_outputs
+from checker.judge.remedies import add_remedies
 from checker.judge.replay import Replay
 from checker.judge.session import Session, as_skip, rebuilding
 from checker.judge.trial import Trial, build_trials
@@ -27,6 +28,9 @@ def observe_case(session: Session) -> None:
             (_observe_replay if case.replay else _observe_record)(session)
     except Exception as error:
         session.keep(_skipped(error))
+    framework = session.task.framework if case.replay else None
+    for observation in session.kept:
+        add_remedies(observation, framework or case.framework, _tested_device(session))
 
 
 def run_bench_alone(session: Session) -> None:
@@ -38,10 +42,14 @@ def run_bench_alone(session: Session) -> None:
 
 
 def trials_of(session: Session) -> Iterator[list[Trial]]:
-    case = session.task.case
-    if not case.replay:
-        return build_trials(case, case.recorded_device)
-    return build_trials(case, session.device.environment.device if session.device else None)
+    return build_trials(session.task.case, _tested_device(session))
+
+
+def _tested_device(session: Session) -> str | None:
+    """The kind that runs the call, or that ran it if the dump says."""
+    if not session.task.case.replay:
+        return session.task.case.recorded_device
+    return session.device.environment.device if session.device else None
 
 
 def compare_with(session: Session, trial: Trial) -> Comparison:

@@ -22,7 +22,7 @@ from checker.inputs.arguments import build_arguments, recorded_forms
 from checker.inputs.files import load_tensor
 from checker.inputs.layouts import with_strides_like
 from checker.inputs.synthesis import synthesise
-from checker.judge.mixed_precision import implicit_cast
+from checker.judge.mixed_precision import implicit_cast, promoted_by_scalar
 from checker.judge.observations import Basis
 from checker.judge.session import rebuilding
 from checker.plan.case import Case
@@ -139,9 +139,7 @@ def build_trials(case: Case, device: str | None, constrain: bool = True) -> Iter
         raise Skip(SkipReason.NO_REFERENCE, _STAYED_COMPILED if case.call.api.startswith("Jit.") else lacking)
     with rebuilding():
         dumped = _as_dumped(case, api)
-        readings: Iterable[tuple[int, Reading]] = enumerate(
-            api.readings(dumped.arguments.with_tensors(dumped.arguments.tensors), dumped.recorded)
-        )
+        readings: Iterable[tuple[int, Reading]] = enumerate(_readings(dumped))
         if case.replay:  # recorded outputs meet every reading, and fitting one to them is put off until it is needed
             readings = sorted(readings, key=lambda pair: pair[1].guess.rank if pair[1].guess else 0)
         found = False
@@ -151,6 +149,13 @@ def build_trials(case: Case, device: str | None, constrain: bool = True) -> Iter
                 yield from _trials(case, dumped, alternatives, device, constrain)
         if not found:
             raise Skip(SkipReason.CANNOT_REBUILD, "no attributes fit the recorded shapes")
+
+
+def _readings(dumped: Trial) -> Iterator[Reading]:
+    for reading in dumped.api.readings(dumped.arguments.with_tensors(dumped.arguments.tensors), dumped.recorded):
+        yield reading
+        if promoted := promoted_by_scalar(dumped.framework, reading, dumped.api, dumped.recorded):
+            yield promoted
 
 
 def _may_hold(reading: Reading, device: str | None) -> bool:

@@ -79,6 +79,8 @@ def tested_lines(trial: Trial, framework: str, installed: bool) -> tuple[list[st
         if name.startswith("Primitive.") and function.rpartition(".")[2][0].isupper():
             function, words = "call_primitive", [function, *words]
         call = f"{function}({', '.join(words + keywords)})"
+    if name == "Tensor.__setitem__" and not path:
+        return [call, f"return {words[0]}"], module
     loading = []
     if loader := LOADERS.get(name.partition(".")[0]):
         loading = [f"from {loader[0]} import {loader[1]}", f"{loader[1]}()"]

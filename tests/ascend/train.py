@@ -11,7 +11,7 @@ framework, folder = sys.argv[1], Path(sys.argv[2])
 model, optimizer, step = import_module(f"tests.ascend.llama_{framework}").prepare()
 checker.seed_all(0, deterministic=True)
 for task in ("statistics", "tensor"):
-    with checker.record(folder / task, model, task=task, exclude="Primitive.AdamW"):
+    with checker.record(folder / task, model, task=task):
         print(step())
 with checker.snapshot(folder / "snapshot.json", model, optimizer):
     print(step())

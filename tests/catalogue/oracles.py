@@ -385,7 +385,7 @@ _PLAIN_ORACLES = {
     "xdivy": plain(lambda x, y: 0, 2, points=((0.0,), FEW)),
     "fmax": ignoring_nan(max),
     "fmin": ignoring_nan(min),
-    "eq Functional.equal Primitive.Equal": plain(operator.eq, 2),
+    "eq Functional.equal Primitive.Equal Tensor.equal": plain(operator.eq, 2),
     "ne notequal": plain(operator.ne, 2),
     "ge greaterequal": plain(operator.ge, 2),
     "gt greater": plain(operator.gt, 2),

@@ -123,13 +123,13 @@ def test_packed_sequences_attend_to_themselves(mode, highs):
     assert_same(*(FUSION.canonical(arguments, list(x)) for x in (token_first, (output, peaks, *others))))
 
 
-def test_both_readings_of_the_bias():
+def test_the_bias_is_added_before_scaling():
     (q, k, v), bias = inputs(), normal(1, 4, 7, 9)
     arguments = Arguments([q, k, v, 4, bias], {"scalar_value": 0.5, "input_layout": "BNSD"})
     results = [
         (r.api or FLASH).reference(*r.arguments.args, **r.arguments.kwargs) for r in FLASH.restore(arguments, [])
     ]
-    assert_same(results, [dense(q, k, v, 0.5, bias=bias * 0.5), dense(q, k, v, 0.5, bias=bias)])
+    assert_same(results, [dense(q, k, v, 0.5, bias=bias * 0.5)])
 
 
 @pytest.mark.parametrize("pse_type", [2, 3])
@@ -160,15 +160,15 @@ def test_sink_joins_the_softmax():
     assert_same(FUSION.reference(q, k, v, 4, "BNSD", sink=sink)[0], logits.softmax(-1)[..., :-1] @ v, (q, k, v, sink))
 
 
-def test_a_given_dropout_mask_is_applied_in_either_bit_order():
+def test_a_given_dropout_mask_is_applied_from_its_lowest_bit():
     q, k, v = inputs(columns=8)
     kept = normal(2, 4, 7, 8) > -0.5
     packed = (kept * 2 ** torch.arange(8)).sum(-1, keepdim=True).to(torch.uint8)
     arguments = Arguments([q, k, v, 4], {"drop_mask": packed, "keep_prob": 0.75, "input_layout": "BNSD"})
     assert not FLASH.randomness.applies(arguments)
-    for reading, bits in zip(FLASH.restore(arguments, []), (kept, kept.flip(-1)), strict=True):
-        tested = (reading.api or FLASH).reference(*arguments.args, **arguments.kwargs)
-        assert_same(tested, dense(q, k, v, dropout=bits.double() / 0.75), (q, k, v))
+    assert len(list(FLASH.restore(arguments, []))) == 1
+    tested = FLASH.reference(*arguments.args, **arguments.kwargs)
+    assert_same(tested, dense(q, k, v, dropout=kept.double() / 0.75), (q, k, v))
 
 
 def test_wholly_masked_rows_are_not_judged_and_have_readings():

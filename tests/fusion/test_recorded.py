@@ -35,7 +35,7 @@ def test_primitives_without_their_attributes(results, tmp_path):
     assert "attributes inferred: axis=1" in found["Primitive.p.Softmax.0"].notes
 
 
-def test_either_reading_of_attentions_bias_passes_and_no_third(results, tmp_path):
+def test_attentions_bias_passes_only_if_added_before_scaling(results, tmp_path):
     torch.manual_seed(0)
     q, k, v, bias = (torch.randn(1, 2, 16, 16).half() for _ in range(4))
     options = {"scalar_value": 0.25, "input_layout": "BNSD"}
@@ -44,7 +44,7 @@ def test_either_reading_of_attentions_bias_passes_and_no_third(results, tmp_path
         call(f"Functional.flash_attention_score.{n}", [*arrays(q, k, v), 2, *arrays(bias)], arrays(y), options)
         for n, y in enumerate(outputs)
     ]
-    assert list(statuses(results(write_dump(tmp_path, *records))).values()) == [["pass"], ["pass"], ["error"]]
+    assert list(statuses(results(write_dump(tmp_path, *records))).values()) == [["pass"], ["error"], ["error"]]
 
 
 def test_recorded_dropout_and_its_gradient(results, tmp_path):

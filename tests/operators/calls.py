@@ -93,6 +93,7 @@ def training():
             for count, found in ((0, 0.0), (2, 0.0), (1, 1.0))
         ],
         "NPU._npu_dtype_cast": [call(x(4, 4), torch.float32)],
+        "NPU.npu_dtype_cast": [call(single(4, 4), BF16)],
         "Primitive.InplaceCopy": [call(x(4, 4), single(4))],
         "Primitive.Scatter": [call(single(4, 2), 0, longs([3, 0], [1, 2]), single(2, 2))],
         "Primitive.LRN": [call(single(1, 6, 2, 2), depth_radius=2)],

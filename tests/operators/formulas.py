@@ -33,6 +33,8 @@ def rms(x, gamma, epsilon=1e-6):
 
 # Training
 
+formula("npu_dtype_cast", "_npu_dtype_cast")(lambda x, dtype: torch.empty(x.shape, dtype=dtype).copy_(x))
+
 
 @formula("_npu_matmul_add_fp32")
 def matmul_add(x, weight, total):

@@ -85,10 +85,8 @@ def build(folder):
     for name in _entry_points():
         stubs.append(f"FORWARDED({name})" if name.startswith(("aclnn", "aclopCompileAndExecute")) else f"IDLE({name})")
     (home / "stubs.c").write_text("\n".join(stubs))
-    device = f"cd {shlex.quote(str(ROOT))} && exec {shlex.quote(sys.executable)} -m tests.rig.device"
-    settings = [f'-DDEVICE_COMMAND="{device}"', f'-DCANN_VERSION="{CANN_VERSION}"']
     sources = ["-x", "c", home / "stubs.c", "-x", "c++", Path(__file__).with_name("runtime.cpp")]
-    _link(libraries / "libascendcl.so", *settings, *sources)
+    _link(libraries / "libascendcl.so", f'-DCANN_VERSION="{CANN_VERSION}"', *sources)
     _link(home / "empty.so", "-x", "c", "/dev/null", f"-L{libraries}", "-Wl,--no-as-needed", "-lascendcl")
     for name in _OTHER_LIBRARIES:
         shutil.copy(home / "empty.so", libraries / f"lib{name}.so")
@@ -97,6 +95,7 @@ def build(folder):
         "ASCEND_HOME_PATH": str(home),
         "ASCEND_OPP_PATH": str(home / "opp"),
         "LD_LIBRARY_PATH": str(libraries),
+        "RIG_DEVICE": f"cd {shlex.quote(str(ROOT))} && exec {shlex.quote(sys.executable)} -m tests.rig.device",
         "PYTHONPATH": f"{ROOT}:{TORCH_NPU}",
     }
 

@@ -1,6 +1,7 @@
 // The rig's stand-in for CANN's runtime: Ascend 910B cards whose memory is the host's.
 // Kernels run in a process of their own (device.py), since the frameworks launch from threads while another holds
 // Python's lock. Every entry point that is not here is a stub from build.py.
+#define _GLIBCXX_USE_CXX11_ABI 0  // CANN's
 #include <fcntl.h>
 #include <spawn.h>
 #include <sys/mman.h>
@@ -12,6 +13,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
 
@@ -62,7 +64,7 @@ void start_device() {
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
   posix_spawn_file_actions_adddup2(&actions, memory, kMemoryDescriptor);
-  const char* command[] = {"sh", "-c", DEVICE_COMMAND, nullptr};
+  const char* command[] = {"sh", "-c", "eval \"$RIG_DEVICE\"", nullptr};
   posix_spawnp(nullptr, "sh", &actions, nullptr, const_cast<char**>(command), environ);
   close(ends[1]);
   close(memory);
@@ -95,7 +97,7 @@ int synchronise() {
 
 }  // namespace
 
-// MindSpore's plugin fills this table while it loads.
+// What MindSpore's plugin needs of the graph engine. It fills this table while it loads.
 namespace ge {
 struct StatusFactory {
   static StatusFactory* Instance();
@@ -105,6 +107,33 @@ StatusFactory* StatusFactory::Instance() {
   static StatusFactory* only = new StatusFactory;
   return only;
 }
+
+// It builds an Operator for each kernel that goes through the compiler. These hold nothing, in the right layout.
+struct AscendString {
+  AscendString(const char*);
+  std::shared_ptr<void> text;
+};
+AscendString::AscendString(const char*) {}
+
+struct Operator {
+  Operator(const std::string&);
+  Operator(const std::string&, const std::string&);
+  Operator(const AscendString&, const AscendString&);
+  virtual ~Operator() = default;
+  std::shared_ptr<void> implementation;
+};
+Operator::Operator(const std::string&) {}
+Operator::Operator(const std::string&, const std::string&) {}
+Operator::Operator(const AscendString&, const AscendString&) {}
+
+struct OperatorFactory {
+  static bool IsExistOp(const char*), IsExistOp(const std::string&);
+  static Operator CreateOperator(const char*, const char*), CreateOperator(const std::string&, const std::string&);
+};
+bool OperatorFactory::IsExistOp(const char*) { return true; }
+bool OperatorFactory::IsExistOp(const std::string&) { return true; }
+Operator OperatorFactory::CreateOperator(const char* name, const char*) { return Operator(name); }
+Operator OperatorFactory::CreateOperator(const std::string& name, const std::string&) { return Operator(name); }
 }  // namespace ge
 
 extern "C" {
@@ -241,5 +270,6 @@ Object* aclCreateScalarList(void* items, int64_t count) { return aclCreateIntArr
 // For the operator compiler. Of its operators only Identity, which changes a format, does anything here.
 void* aclCreateTensorDesc() { return new char; }
 Object* aclCreateDataBuffer(void* data, int64_t size) { return new Object{kUint8, 0, 1, 0, data, {size}, {1}}; }
+void* aclrtAllocatorCreateDesc() { return new char; }
 void* aclopCreateAttr() { return new char; }
 }

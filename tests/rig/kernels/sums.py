@@ -32,7 +32,7 @@ def vector_norm(x, order, dims):
 
 @kernel("LogSoftmax", "tensor int out")
 def log_softmax(x, axis):
-    lowered = x - x.max(axis, keepdims=True)
+    lowered = x - x.max(axis, keepdims=True, initial=-np.inf)
     return lowered - np.log(np.exp(lowered).sum(axis, keepdims=True))
 
 
