@@ -151,3 +151,18 @@ def test_a_cell_in_half_precision_overrides_the_dtype_that_is_asked_for(tmp_path
     filled = next(call for call in dump.calls if call.api == "Functional.fill").outputs[0]
     np.save(tensor_path(dump.path.parent, filled), np.full((2, 3), 0.901, np.float16))
     assert not_passed(judged(tmp_path, pool)) == {("Functional.fill", "error"): 1}
+
+
+def test_compiled_steps_go_on_as_before_after_a_recorded_one(tmp_path):
+    def trained(recorded_step):
+        weight = ms.Parameter(ms.Tensor([1.0, 2.0]), name=f"weight{recorded_step}")
+        optimizer = nn.Adam([weight], 0.1)
+        with checker.record(tmp_path, framework="mindspore", steps=recorded_step):
+            for step in range(4):
+                optimizer((ms.Tensor([1.0 + step, -2.0]),))
+        return [*weight.asnumpy(), optimizer.beta1_power.item()]
+
+    with pytest.warns(match="only steps 0 to 3 ran"):
+        expected = trained(9)
+    assert trained(1) == expected
+    assert expected[-1] == pytest.approx(0.9**4)

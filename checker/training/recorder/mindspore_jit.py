@@ -118,11 +118,27 @@ def _uncompiled(function: Any) -> Iterator[None]:
     in_graph_mode = _in_graph_mode()
     if in_graph_mode or not (function.__module__ or "").startswith(_ROUNDING_ALIKE):
         _warn(_CAN_BE_KEPT)
-    if not in_graph_mode:
-        yield
-        return
-    ms.set_context(mode=ms.PYNATIVE_MODE)
+    patches = Patches()
+    patches.set(ms.nn.Cell, "__setattr__", _assigning_in_place(ms.nn.Cell.__setattr__))
+    if in_graph_mode:
+        ms.set_context(mode=ms.PYNATIVE_MODE)
     try:
         yield
     finally:
-        ms.set_context(mode=ms.GRAPH_MODE)
+        patches.restore()
+        if in_graph_mode:
+            ms.set_context(mode=ms.GRAPH_MODE)
+
+
+def _assigning_in_place(set_attribute: Callable[[Any, str, Any], None]) -> Callable[[Any, str, Any], None]:
+    """`self.parameter = tensor` as a graph means it. Python gives the parameter new memory, and a graph that was
+    compiled earlier then never updates it again: Adam's powers of beta would stand still."""
+
+    def assign(cell: Any, name: str, value: Any) -> None:
+        parameter = vars(cell).get("_params", {}).get(name)
+        if parameter is not None and isinstance(value, ms.Tensor) and not isinstance(value, ms.Parameter):
+            ms.ops.assign(parameter, value)
+        else:
+            set_attribute(cell, name, value)
+
+    return assign
