@@ -287,6 +287,8 @@ class Recording:
         """A data loader's forked worker inherits the hooks."""
         if cls._current and cls._current._tracer:
             cls._current._tracer.deactivate()
+        if cls._current:
+            cls._current._stop_following()
         cls._current = None
 
 

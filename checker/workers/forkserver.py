@@ -34,6 +34,7 @@ _DEFAULT_ENVIRONMENT = {
 _FIXED_ENVIRONMENT = {
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # torch_npu beside MindSpore would claim the device
     "ASCEND_LAUNCH_BLOCKING": "1",  # after one error in its queue, torch_npu drops every kernel and raises nothing
+    "APICHECK_LAUNCH": "",  # `apicheck record` and its kin would take a reference's layers for the user's model
 }
 _START = "import sys; sys.path[:] = sys.argv[3:]; from checker.workers.forkserver import main; main()"
 
