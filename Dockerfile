@@ -1,5 +1,6 @@
-# For Ascend, pass CANN's image for your chip:
-#   docker build --build-arg BASE=quay.io/ascend/cann:9.0.0-910b-ubuntu22.04-py3.11 -t apicheck .
+# For Ascend, pass CANN's image for your chip, and a pair of torch and torch_npu that suits that CANN:
+#   docker build --build-arg BASE=quay.io/ascend/cann:9.0.0-910b-ubuntu22.04-py3.11 \
+#       --build-arg TORCH=2.9.0 --build-arg TORCH_NPU=2.9.0.post2 -t apicheck .
 ARG BASE=python:3.11-slim-bookworm
 
 FROM ${BASE} AS wheel
@@ -19,6 +20,9 @@ RUN if command -v apt-get; then \
 
 # PyPI's torch brings gigabytes of CUDA. An empty TORCH_INDEX takes it all the same, as an NVIDIA host needs.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+# Versions. An empty TORCH_NPU is none. An empty TORCH is the one that TORCH_NPU needs, or else that of constraints.txt.
+ARG TORCH=""
+ARG TORCH_NPU=""
 ARG EXTRAS=mindspore,ray
 ARG PACKAGES=""
 RUN --mount=from=wheel,source=/install,target=/install PIP_NO_CACHE_DIR=1 bash /install/install.sh /install

@@ -26,6 +26,8 @@ services:
       context: .
       args:
         BASE: ${CANN_IMAGE:-quay.io/ascend/cann:9.0.0-910b-ubuntu22.04-py3.11}
+        TORCH: ${TORCH:-}
+        TORCH_NPU: ${TORCH_NPU:-2.9.0.post2}
     devices:
       - /dev/davinci0 # one line for each NPU
       - /dev/davinci_manager
