@@ -4,7 +4,7 @@ INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check --constraint co
 # msprobe gets an environment of its own, and only where its runner lies beside the checkout.
 PEER := $(if $(wildcard ../shared/tools/run_peer.py),.venv-peer/bin/msprobe)
 
-.PHONY: run test lint bench
+.PHONY: run test lint container bench
 
 run: .venv/installed
 	$(BIN)/apicheck run examples/sample-dump
@@ -17,6 +17,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+container: .venv/installed-dev .venv/torch-npu/installed
+	bash .ci/container
 
 bench: export PEER_PYTHON := $(if $(PEER),$(abspath .venv-peer/bin/python))
 
