@@ -5,13 +5,19 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from checker.analysis.compare.selection import parse_mapping
 from checker.errors import OptionError
 from checker.options import STANDARDS, TARGETS, Options
 
 JobKind = Literal["check", "overflow", "compare", "graph"]
 JobState = Literal["queued", "running", "done", "failed", "cancelled"]
 
-_OPTIONS_OF_KIND = {"overflow": {"device", "replay"}, "compare": {"device"}, "graph": {"device"}}
+_OF_COMPARE_ALONE = {"level", "map", "tolerance"}
+_OPTIONS_OF_KIND = {
+    "overflow": {"device", "replay"},
+    "compare": {"device", "exclude", *_OF_COMPARE_ALONE},
+    "graph": {"device"},
+}
 
 
 def now() -> datetime:
@@ -39,12 +45,16 @@ class Submission(BaseModel):
     exclude: list[str] = Field([], max_length=100, description="No call that matches one of these globs")
     timeout: float | None = Field(None, gt=0, le=3600, description="Seconds after which a device call counts as hung")
     strict: bool = Field(False, description="Count warnings as findings")
+    tolerance: float | None = Field(None, ge=0, lt=1, description="To compare: the relative error that is agreement")
+    level: Literal["mix", "L0", "L1"] = Field("mix", description="To compare: L0 for modules only, L1 for API calls")
+    map: list[str] = Field([], max_length=100, description="To compare: TARGET_NAME=GOLDEN_NAME, of a module or an API")
 
     def options(self) -> dict[str, Any]:
         """The options that differ from their defaults, checked."""
         chosen = self.model_dump(exclude={"kind", "label", "path"}, exclude_defaults=True)
-        Options(**chosen)
-        if unused := chosen.keys() - _OPTIONS_OF_KIND.get(self.kind, chosen):
+        Options(**{name: value for name, value in chosen.items() if name not in _OF_COMPARE_ALONE})
+        parse_mapping(self.map)
+        if unused := chosen.keys() - _OPTIONS_OF_KIND.get(self.kind, chosen.keys() - _OF_COMPARE_ALONE):
             raise OptionError(f"a job of kind {self.kind} takes no {', '.join(sorted(unused))}")
         return chosen
 

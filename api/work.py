@@ -88,8 +88,10 @@ def _analyse(order: Order, dumps: list[list[Dump]], results: Path, pool: WorkerP
         return find_overflow(dumps[0], results, pool=pool, **order.options)
     if order.action == "compare":
         from checker.analysis.compare import compare
+        from checker.analysis.compare.selection import parse_mapping
 
-        return compare(dumps[0], dumps[1], results)
+        options = {name: value for name, value in order.options.items() if name not in ("device", "map")}
+        return compare(dumps[0], dumps[1], results, mapping=parse_mapping(order.options.get("map", ())), **options)
     from checker.analysis.graph import draw_graph
 
     return draw_graph(dumps[0], results)

@@ -25,6 +25,9 @@ class Trait(Flag):
     RESULT_LAST = auto()  # as a Primitive, it puts that one output last and not first
     VIEW = auto()  # it may return its input's memory, and run no kernel
     COLLECTIVE = auto()  # as a Primitive, it exchanges tensors between ranks
+    ATTENDS = auto()  # it gives a row that is fully masked values that depend on the fill, or on the kernel
+    FUSED = auto()  # other code does its work in several calls
+    UPDATES = auto()  # it writes its first argument, though its name does not say so
     RECEIVES = auto()  # as a collective, it only writes to its first argument
 
 
@@ -39,6 +42,10 @@ TRAITS = {
     "assign copy inplacecopy zero *like": Trait.OVERWRITES,
     "*attention*": Trait.EXPONENTIAL | Trait.COMPOSITE | Trait.WORKSPACE,
     "*attention* crossentropy* groupnorm* *layernorm* *rmsnorm* *softmax*": Trait.NORMALISES,
+    "*attention* softmax *maskedsoftmax*": Trait.ATTENDS,
+    "*attention* *layernorm* *rmsnorm* groupnorm* *softmax* crossentropy* *rotary*": Trait.FUSED,
+    "*gelu* silu swiglu linear addmm conv*": Trait.FUSED,
+    "*adam* apply* assign* inplace* sgd": Trait.UPDATES,
     "batchnorm*": Trait.WORKSPACE,
     "bernoulli": Trait.RANDOM | Trait.STEPS | Trait.OVERWRITES,
     "ceil floor round trunc sign": Trait.STEPS,
@@ -84,6 +91,8 @@ SYNONYMS = {
 }
 # What one framework's layer may call where another's calls the second.
 RELATED = {"embedding": "gather", "indexselect": "gather", "addmm": "linear", "matmul": "linear"}
+# Settings that a call has though it does not name them, by API or else by operation.
+IMPLIED_SETTINGS = {"Primitive.GeLU": {"approximate": "tanh"}, "gelu": {"approximate": "none"}}
 _OPERATOR = re.compile(r"__(?:i(?=add|sub|mul|truediv|pow|matmul|and|or)|r(?=add|mul))?(\w+)__")
 
 

@@ -32,8 +32,10 @@ class Link(NamedTuple):
 
 
 def fingerprint(spec: TensorSpec) -> Hashable:
-    if spec.identity is not None:
-        return spec.identity
+    return values_key(spec) if spec.identity is None else spec.identity
+
+
+def values_key(spec: TensorSpec) -> Hashable:
     return spec.dtype, spec.shape, spec.checksum, *_numbers(spec.min, spec.max, spec.mean, spec.norm)
 
 

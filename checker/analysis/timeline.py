@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from bench_functions.traits import Trait, has_trait, is_communication
+from checker.dump.masks import is_masked
 from checker.dump.model import Call, Dump, TensorSpec, Value, tensor_specs
 from checker.dump.names import record_name
 from checker.dump.sites import read_parents
@@ -34,6 +35,11 @@ class Record:
         return record_name(self.call, self.direction)
 
     @property
+    def is_view(self) -> bool:
+        """It only casts, reorders or picks its input's values."""
+        return not self.is_module and has_trait(self.call.api, Trait.VIEW)
+
+    @property
     def inputs(self) -> list[TensorSpec]:
         """For a backward record, the gradients that arrive."""
         return tensor_specs(self.call.grad_outputs) if self.backward else arguments_of(self.call)
@@ -51,6 +57,18 @@ class Record:
             result_is_last = call.api.startswith("Primitive.") and has_trait(call.api, Trait.RESULT_LAST)
             return outputs[-1:] if result_is_last else outputs[:1]
         return outputs
+
+
+def attention_masks(record: Record) -> list[TensorSpec]:
+    """The masks, or masked scores, that a forward softmax or attention call, or a module, is given."""
+    attends = not record.is_module and has_trait(record.call.api, Trait.ATTENDS)
+    if record.backward or not (attends or record.is_module):
+        return []
+    return [
+        spec
+        for spec in record.inputs
+        if len(spec.shape) > 1 and (is_masked(spec.min, spec.max) or (attends and spec.dtype in ("bool", "uint8")))
+    ]
 
 
 def gradients_of(call: Call) -> Value:

@@ -40,6 +40,8 @@ def test_other_web_sites_cannot_post(server, small, headers, status):
         ("device=npu:0", "runs on cpu"),
         ("kind=graph&standard=L1", "takes no standard"),
         ("kind=compare", "two dumps"),
+        ("kind=compare&map=a", "TARGET_NAME=GOLDEN_NAME"),
+        ("level=L0", "takes no level"),
         ("path=small", "one dump"),
     ],
 )

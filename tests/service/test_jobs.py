@@ -105,6 +105,12 @@ def steps(home):
         ("kind=overflow&replay=true", {"file": "overflowed"}, 1, "result.csv"),
         ("kind=compare&path=clean&path=clean", {}, 0, "result.csv"),
         ("kind=compare", {"golden": "clean", "file": "overflowed"}, 1, "result.csv"),
+        (
+            "kind=compare&exclude=sin&level=L1&map=a=b&tolerance=0.01",
+            {"golden": "clean", "file": "overflowed"},
+            1,
+            "result.csv",
+        ),
         ("kind=graph&path=clean", {}, 0, "graph.svg"),
     ],
 )

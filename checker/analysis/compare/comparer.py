@@ -3,123 +3,108 @@
 import math
 from collections import deque
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from functools import cache
+from itertools import combinations
+from typing import TYPE_CHECKING
 
 from bench_functions.traits import Trait, has_trait, operation
-from bench_functions.trees import named_leaves
-from checker.analysis.compare.distance import Distance, distance
-from checker.analysis.timeline import Record, arguments_of, elements, gradients_of
+from checker.analysis.compare.distance import AGREE, Distance, as_repeated, distance, gap, mask_distance
+from checker.analysis.compare.pairs import RecordPair, TensorPair, Twin, pair_tensors, tensor_slots
+from checker.analysis.timeline import Record, arguments_of, elements
 from checker.dump.dtypes import EPSILONS
 from checker.dump.model import Call, Dump, TensorSpec, tensor_specs
+
+if TYPE_CHECKING:
+    from checker.analysis.compare.padding import Padding
 
 # What honest kernels differ by on equal inputs: a few roundings of a half type, or a long float32 sum.
 _TOLERANCES = {"float64": 1e-6, "float32": 1e-4, "complex128": 1e-6, "complex64": 1e-4}
 _HALF_ROUNDINGS = 2.5
 CHECKSUM_ERROR = 1e-12  # stands for the error of tensors that differ in their checksums alone
-_GROWTH = 10  # how much a call may magnify the error of its inputs
-_AGREE = 0.05  # inputs that are further apart are never said to agree
+GROWTH = 10  # how much a call may magnify the error of its inputs
 _FLIP_MARGIN = 3  # how many elements cross a step is a matter of chance
 _MOST_EXPONENTIAL, _MOST_DIVIDING = 100, 1e4  # the further growth that such calls are allowed
-
-
-@dataclass(slots=True)
-class TensorPair:
-    """A tensor of a record and its counterpart; either may be missing."""
-
-    slot: str
-    target: TensorSpec | None
-    golden: TensorSpec | None
-    golden_slot: str = ""
-    distance: Distance | None = None
-    error: float = 0.0  # the larger of the distance's two
-    differs: bool = False
-
-
-@dataclass(slots=True)
-class RecordPair:
-    record: Record
-    golden: Record
-    inputs: list[TensorPair]
-    outputs: list[TensorPair] = field(default_factory=list)
-    input_error: float = 0.0
-    output_error: float | None = None  # None: no output could be compared
-    # origin: the inputs agree and the outputs do not. arrival: an input differs that no compared call made.
-    role: str = ""
-
-
-def tensor_slots(record: Record, outputs: bool) -> list[tuple[str, TensorSpec]]:
-    """Under msprobe's names for them: `input.0.1`."""
-    call = record.call
-    if outputs:
-        trees = [("output", gradients_of(call) if record.backward else call.outputs)]
-    elif record.backward:
-        trees = [("input", call.grad_outputs)]
-    else:
-        trees = [("input", call.args), ("input", call.kwargs), ("parameters", call.parameters)]
-    return [leaf for name, tree in trees if tree for leaf in named_leaves(name, tree) if type(leaf[1]) is TensorSpec]
-
-
-def _pair(
-    targets: list[tuple[str, TensorSpec]], goldens: list[tuple[str, TensorSpec]], in_order: bool
-) -> list[TensorPair]:
-    """By shape, since frameworks order their arguments and gradients differently; `in_order` pairs what is left."""
-    if [spec.shape for _, spec in targets] == [spec.shape for _, spec in goldens]:
-        return [
-            TensorPair(ours[0], ours[1], theirs[1], theirs[0]) for ours, theirs in zip(targets, goldens, strict=True)
-        ]
-    spare = dict(enumerate(goldens))
-    leaves = [TensorPair(slot, spec, None) for slot, spec in targets]
-    tests = [lambda a, b: a.shape == b.shape, lambda a, b: sorted(a.shape) == sorted(b.shape)]
-    for fits in (*tests, lambda a, b: in_order):
-        for leaf in (leaf for leaf in leaves if leaf.golden is None):
-            for index, (slot, spec) in spare.items():
-                if fits(leaf.target, spec):
-                    leaf.golden_slot, leaf.golden = slot, spec
-                    del spare[index]
-                    break
-        if not spare:
-            break
-    return leaves + [TensorPair("", None, spec, slot) for slot, spec in spare.values()]
+_MOST_SWAPPED = 4  # inputs among which two may have changed places
 
 
 class Comparer:
     """Takes the pairs of records of two dumps in the target's order."""
 
-    def __init__(self, target: Dump, golden: Dump, tolerance: float | None, by_checksum: bool) -> None:
+    def __init__(
+        self, target: Dump, golden: Dump, tolerance: float | None, by_checksum: bool, padding: "Padding | None" = None
+    ) -> None:
         self._folders = target.path.parent, golden.path.parent
         self._frameworks = target.framework, golden.framework
-        self._tolerance, self._by_checksum = tolerance, by_checksum
+        self._tolerance, self._by_checksum, self._padding = tolerance, by_checksum, padding
         self._forward_errors: dict[str, float] = {}
+        self._swapped: set[str] = set()
         self._dtypes: set[str] = set()
         self._made: dict[Hashable, float] = {}  # the outputs so far that were not equal, and their errors
+        self._measured: dict[Hashable, float] = {}  # the same, before sums that cancel were excused
         # Statistics are a small sample of a tensor's error, so the errors just before stand in for the rest.
         self._recent: deque[float] = deque([0.0], maxlen=16)
 
-    def compare(self, record: Record, golden: Record) -> RecordPair:
-        inputs = _pair(tensor_slots(record, False), tensor_slots(golden, False), True)
-        found = RecordPair(record, golden, inputs)
-        found.outputs = _pair(tensor_slots(record, True), tensor_slots(golden, True), not record.backward)
-        defined = {id(spec) for spec in record.outputs} if self._comparable(record, golden) else set()
-        errors = self._measure([leaf for leaf in found.outputs if id(leaf.target) in defined], record)
-        found.input_error = max(self._measure(inputs, record), default=0.0)
+    def compare(self, record: Record, golden: Record, twin: Twin | None = None) -> RecordPair:
+        found = lined_up(record, golden, twin)
+        name = record.call.name
+        self._measure_inputs(found)
+        self._measure_outputs(found)
         if record.backward:
-            found.input_error = max(found.input_error, self._forward_errors.get(record.call.name, 0.0))
-        elif worst := max((found.input_error, *errors)):
-            self._forward_errors[record.call.name] = worst
-        found.output_error = max(errors, default=None)
+            found.input_error = max(found.input_error, self._forward_errors.get(name, 0.0))
+        elif worst := max(found.input_error, found.output_error or 0.0):
+            self._forward_errors[name] = worst
+            if twin and not twin.is_fused_in_target:
+                self._forward_errors |= {part.call.name: worst for part in twin.parts}
         if found.input_error or found.output_error:
             self._judge(found)
         return found
 
-    def _measure(self, leaves: list[TensorPair], record: Record) -> list[float]:
-        for leaf in leaves:
-            if leaf.target and leaf.golden and (found := self._distance(leaf.target, leaf.golden, not record.backward)):
-                leaf.distance, leaf.error = found, max(found.error, found.peak)
-        return [leaf.error for leaf in leaves if leaf.distance]
+    def skip(self, record: Record, golden: Record, twin: Twin | None = None) -> RecordPair:
+        """For a forward record whose values say nothing. They are taken to be as near as the last ones."""
+        self._forward_errors[record.call.name] = max(self._recent)
+        return lined_up(record, golden, twin)
 
-    def _distance(self, target: TensorSpec, golden: TensorSpec, masks: bool) -> Distance | None:
-        found = distance(target, golden, self._folders, masks)
+    def pass_over(self, found: RecordPair) -> None:
+        """The inputs that differ here are no news at later records."""
+        self._measured |= {_key(leaf.target): leaf.error for leaf in found.inputs if leaf.differs and leaf.target}
+
+    def _measure_inputs(self, found: RecordPair) -> None:
+        record, twin = found.record, found.twin
+        for leaf in found.inputs:
+            if leaf.target is None or leaf.golden is None:
+                continue
+            if twin and leaf is twin.mask:
+                measured = mask_distance(leaf.target, leaf.golden, self._folders, _polarities(twin))
+            else:
+                measured = self._distance(leaf.target, leaf.golden, record)
+                if measured and measured.error == math.inf and elements(leaf.target) != elements(leaf.golden):
+                    measured = as_repeated(leaf.target, leaf.golden) or measured
+            if measured:
+                leaf.distance, leaf.error = measured, measured.worst
+                found.input_error = max(found.input_error, leaf.error)
+        if found.input_error > AGREE and not record.backward and _swap(found.inputs):
+            self._swapped.add(record.call.name)
+            found.is_swapped, found.input_error = True, 0.0
+            self._measure_inputs(found)
+
+    def _measure_outputs(self, found: RecordPair) -> None:
+        record = found.record
+        if not self._comparable(record, found.golden):
+            return
+        # msprobe writes gradients in the order of autograd's node, or as they arrive.
+        is_unordered = (record.call.leaf_gradients is None) != (found.golden.call.leaf_gradients is None)
+        if record.backward and (is_unordered or record.call.name in self._swapped):
+            _swap(found.outputs)
+        defined = set(map(id, record.outputs))
+        for leaf in found.outputs:
+            if leaf.target is None or leaf.golden is None or id(leaf.target) not in defined:
+                continue
+            if measured := self._distance(leaf.target, leaf.golden, record):
+                leaf.distance, leaf.error = measured, measured.worst
+                found.output_error = max(found.output_error or 0.0, leaf.error)
+
+    def _distance(self, target: TensorSpec, golden: TensorSpec, record: Record) -> Distance | None:
+        found = distance(target, golden, self._folders, not record.backward, self._padding)
         if self._by_checksum and target.checksum and golden.checksum and target.checksum != golden.checksum:
             found = found or Distance(math.inf, math.inf)
             found.error, found.remark = max(found.error, CHECKSUM_ERROR), found.remark or "the checksums differ"
@@ -140,8 +125,8 @@ class Comparer:
         arrived = False
         for leaf in found.inputs:
             if leaf.distance and leaf.target:
-                leaf.differs = leaf.error > max(tolerance, _GROWTH * recent)
-                arrived |= leaf.differs and _key(leaf.target) not in self._made
+                leaf.differs = leaf.error > max(tolerance, GROWTH * recent)
+                arrived |= leaf.differs and self._is_new(leaf.target, leaf.error)
         known = [leaf.distance for leaf in found.inputs if leaf.distance]
         is_sampled = found.input_error and not all(each.metrics for each in known)
         lacks_inputs = not known and (record.backward or record.call.problem)
@@ -152,34 +137,41 @@ class Comparer:
                 # A module's results are often those of a call inside it, which has been judged.
                 judged = self._made.get(_key(leaf.target)) if record.is_module else None
                 error = leaf.error * _significance(found, leaf.target, leaf.distance) if judged is None else judged
-                self._made[_key(leaf.target)] = error
+                key = _key(leaf.target)
+                self._made[key], self._measured[key] = error, leaf.error
                 leaf.differs = error > tolerance
                 errors.append(error)
                 if judged is None:
-                    beyond |= self._is_beyond(record, leaf.target, leaf.distance, error, noise, tolerance)
+                    beyond |= self._is_beyond(found, leaf.target, leaf.distance, error, noise, tolerance)
         if found.output_error:
             found.output_error = max(errors)
         if arrived and any(leaf.differs for leaf in found.outputs):
             found.role = "arrival"
-        elif beyond and found.input_error <= (0 if self._by_checksum else max(_AGREE, tolerance)):
+        elif beyond and found.input_error <= (0 if self._by_checksum else max(AGREE, tolerance)):
             found.role = "origin"
 
+    def _is_new(self, given: TensorSpec, error: float) -> bool:
+        """A result that was near its counterpart is far from another tensor, which the golden call may take."""
+        made = self._measured.get(_key(given))
+        return made is None or error > max(AGREE, GROWTH * made)
+
     def _is_beyond(
-        self, record: Record, output: TensorSpec, found: Distance, error: float, noise: float, tolerance: float
+        self, found: RecordPair, output: TensorSpec, apart: Distance, error: float, noise: float, tolerance: float
     ) -> bool:
         """Whether an output is further off than its inputs' noise explains."""
         if self._by_checksum:
             return True
+        record = found.record
         api = record.call.api
-        limit = max(tolerance, noise * _GROWTH * _steepness(record)) if noise else tolerance
+        limit = max(tolerance, noise * GROWTH * _steepness(found)) if noise else tolerance
         steps_backward = record.backward and (record.is_module or has_trait(api, Trait.STEPS_BACKWARD))
         steps = steps_backward or has_trait(api, Trait.STEPS)
         if noise and (steps or output.dtype not in EPSILONS):
             # About `noise` of the elements cross a step, or at least one, and each is then off by its whole size.
             flips = _FLIP_MARGIN * max(math.sqrt(noise), 1 / math.sqrt(elements(output) or 1))
-            self._recent.append(min(error, _AGREE) if found.error <= flips else 0.0)
-            return min(error, found.error) > max(limit, flips)
-        self._recent.append(error if error <= min(limit, _AGREE) else 0.0)
+            self._recent.append(min(error, AGREE) if apart.error <= flips and noise <= AGREE else 0.0)
+            return min(error, apart.error) > max(limit, flips)
+        self._recent.append(error if error <= min(limit, AGREE) else 0.0)
         return error > limit
 
     def _tolerance_of(self, found: RecordPair) -> float:
@@ -190,11 +182,46 @@ class Comparer:
         if found.record.backward:
             dtypes.update(spec.dtype for spec in arguments_of(found.record.call) + arguments_of(found.golden.call))
         self._dtypes |= dtypes
-        return max(map(_tolerance, self._dtypes if found.record.is_module else dtypes), default=0.0)
+        return max(map(tolerance_of, self._dtypes if found.record.is_module else dtypes), default=0.0)
+
+
+def lined_up(record: Record, golden: Record, twin: Twin | None) -> RecordPair:
+    """With nothing measured yet."""
+    outputs = pair_tensors(tensor_slots(record, True), tensor_slots(golden, True), not record.backward)
+    if twin is None:
+        inputs = pair_tensors(tensor_slots(record, False), tensor_slots(golden, False), True)
+        return RecordPair(record, golden, inputs, outputs)
+    for leaf in twin.inputs:
+        leaf.distance, leaf.error, leaf.differs = None, 0.0, False
+    return RecordPair(record, golden, twin.inputs, outputs, twin)
+
+
+def _swap(leaves: list[TensorPair]) -> bool:
+    """Gives two tensors each other's counterpart if only then they agree, as in `a + b` against `b + a`."""
+    for first, second in combinations(leaves, 2) if len(leaves) <= _MOST_SWAPPED else ():
+        if first.target and first.golden and second.target and second.golden:
+            crossed = gap(first.target, second.golden), gap(second.target, first.golden)
+            straight = gap(first.target, first.golden), gap(second.target, second.golden)
+            if first.golden.shape == second.golden.shape and max(crossed) * GROWTH < min(*straight, 1.0):
+                first.golden, second.golden = second.golden, first.golden
+                first.golden_slot, second.golden_slot = second.golden_slot, first.golden_slot
+                return True
+    return False
+
+
+def _polarities(twin: Twin) -> tuple[bool, ...]:
+    """Whether the two sides' masks mark opposite positions. `where` and the like leave it open."""
+    assert twin.mask
+    other = twin.mask.golden if twin.is_fused_in_target else twin.mask.target
+    own = twin.mask.target if twin.is_fused_in_target else twin.mask.golden
+    fills = any(operation(part.call.api) == "maskedfill" for part in twin.parts)
+    if own and other and (fills or other.dtype in EPSILONS):
+        return (own.dtype not in EPSILONS and has_trait(twin.fused.call.api, Trait.MASK_KEEPS),)
+    return False, True
 
 
 @cache
-def _tolerance(dtype: str) -> float:
+def tolerance_of(dtype: str) -> float:
     return _TOLERANCES.get(dtype) or _HALF_ROUNDINGS * EPSILONS.get(dtype, 0)
 
 
@@ -210,8 +237,9 @@ def _holds_true_gradients(call: Call) -> bool:
     return wanted == given and not has_trait(call.api, Trait.COMPOSITE)
 
 
-def _steepness(record: Record) -> float:
+def _steepness(found: RecordPair) -> float:
     """How much more than other calls this one may magnify an error."""
+    record = found.twin.fused if found.twin else found.record
     floats = [s for s in arguments_of(record.call) if s.dtype in EPSILONS and s.min is not None and s.max is not None]
     ranges = [(spec.min or 0.0, spec.max or 0.0) for spec in floats]
     api = record.call.api
@@ -224,11 +252,11 @@ def _steepness(record: Record) -> float:
     return 1.0
 
 
-def _significance(found: RecordPair, output: TensorSpec, gap: Distance) -> float:
+def _significance(found: RecordPair, output: TensorSpec, apart: Distance) -> float:
     """A sum whose terms cancel, such as the gradient of a bias before a norm, is judged on the scale of its terms."""
     record, api = found.record, found.record.call.api
     is_vector = sum(size > 1 for size in output.shape) <= 1
-    if not (is_vector if record.backward else has_trait(api, Trait.CANCELS)) or not gap.scale:
+    if not (is_vector if record.backward else has_trait(api, Trait.CANCELS)) or not apart.scale:
         return 1.0
     terms = max(record.inputs or record.outputs, key=elements)
     if not terms.norm or not elements(output) < elements(terms) or not 0 < terms.norm < math.inf:
@@ -237,4 +265,4 @@ def _significance(found: RecordPair, output: TensorSpec, gap: Distance) -> float
     typical = terms.norm / math.sqrt(elements(output if record.inputs else terms))
     if operation(api) == "mean" and not record.backward:
         typical *= elements(output) / elements(terms)
-    return min(1.0, gap.scale / typical)
+    return min(1.0, apart.scale / typical)

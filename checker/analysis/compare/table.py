@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from bench_functions.trees import named_leaves
-from checker.analysis.compare.comparer import RecordPair, TensorPair, tensor_slots
+from checker.analysis.compare.arguments import differing_arguments
+from checker.analysis.compare.pairs import RecordPair, TensorPair, tensor_slots
+from checker.analysis.compare.updates import Update
 from checker.analysis.timeline import Record
 from checker.dump.dtypes import spell_dtype
-from checker.dump.model import DeviceName, Dump, Omitted, TensorSpec
+from checker.dump.model import Dump, TensorSpec
 from checker.reports.tables import cells, name_cell
 
 _SIDES = ("NPU", "Bench")
@@ -36,37 +37,22 @@ def header(mode: str) -> list[str]:
     return [*columns, "Data_name"] if mode == "tensor" else columns
 
 
-def differing_arguments(found: RecordPair) -> list[tuple[str, Any, Any]]:
-    """Arguments other than tensors that both calls have in the same place. Only one API's are comparable."""
-    ours, theirs = found.record.call, found.golden.call
-    if found.record.backward or ours.api != theirs.api:
-        return []
-    values = dict([*named_leaves("input", theirs.args), *named_leaves("input", theirs.kwargs)])
-    return [
-        (slot, value, values[slot])
-        for slot, value in (*named_leaves("input", ours.args), *named_leaves("input", ours.kwargs))
-        if slot in values
-        and not any(isinstance(each, (TensorSpec, DeviceName, Omitted)) for each in (value, values[slot]))
-        and value != values[slot]
-        and repr(value) != repr(values[slot])
-    ]
-
-
 class CompareTable:
     """Formats lines directly: a large dump has millions of cells, and most are numbers."""
 
     def __init__(self, mode: str, target: Dump, golden: Dump, sources: dict[str, str]) -> None:
         self._mode, self._target, self._golden, self._sources = mode, target, golden, sources
 
-    def lines(self, found: RecordPair) -> Iterator[str]:
+    def lines(self, found: RecordPair, is_excluded: bool) -> Iterator[str]:
         names = self._target.label + found.record.name, self._golden.label + found.golden.name
         source = self._sources.get(found.record.call.name, "N/A")
         for is_output, leaves in ((False, found.inputs), (True, found.outputs)):
             for leaf in leaves:
-                yield self._line(names, leaf, *_verdict(found, leaf, is_output), source)
+                yield self._line(names, leaf, *_verdict(found, leaf, is_output, is_excluded), source)
                 source = "N/A"
         for slot, ours, theirs in differing_arguments(found):
             message = f"the argument differs: {ours!r:.100} against {theirs!r:.100}"
+            slot = slot if slot.startswith("input.") else f"input.{slot}"
             yield self._line(names, TensorPair(slot, None, None, slot), "warning", message, "N/A")
 
     def unmatched(self, record: Record, is_target: bool) -> Iterator[str]:
@@ -75,6 +61,16 @@ class CompareTable:
         for slot, spec in (*tensor_slots(record, False), *tensor_slots(record, True)):
             leaf = TensorPair(slot, spec, None) if is_target else TensorPair("", None, spec, slot)
             yield self._line((name, name), leaf, "N/A", message, "N/A")
+
+    def update(self, update: Update) -> str:
+        """The parameter's values afterwards."""
+        names = self._target.label + update.name, self._golden.label + update.name
+        if update.difference:
+            return self._line(names, update.leaf, "error", f"the parameter {update.difference}", "N/A")
+        verdict = (
+            ("pass", "") if update.is_judged else ("N/A", "its gradients differ, or its update is within rounding")
+        )
+        return self._line(names, update.leaf, *verdict, "N/A")
 
     def _line(self, names: tuple[str, str], leaf: TensorPair, result: str, message: str, source: str) -> str:
         ours, theirs = leaf.target, leaf.golden
@@ -106,7 +102,7 @@ class CompareTable:
         return f"{metrics},{text},{_numbers(right)}"
 
 
-def _verdict(found: RecordPair, leaf: TensorPair, is_output: bool) -> tuple[str, str]:
+def _verdict(found: RecordPair, leaf: TensorPair, is_output: bool, is_excluded: bool) -> tuple[str, str]:
     if leaf.target is None or leaf.golden is None:
         return "N/A", "the other dump has no such tensor"
     if leaf.distance is None:
@@ -114,8 +110,11 @@ def _verdict(found: RecordPair, leaf: TensorPair, is_output: bool) -> tuple[str,
     remarks = [leaf.distance.remark] if leaf.distance.remark else []
     if leaf.target.dtype != leaf.golden.dtype:
         remarks.append("the dtypes differ")
+    if leaf.differs and (is_excluded or found.role == "detour"):
+        return "warning", "; ".join(("excluded" if is_excluded else "later results agree again", *remarks))
     if leaf.differs and found.role == ("origin" if is_output else "arrival"):
-        cause = "the inputs agree and this output does not" if is_output else "no compared call made this difference"
+        inputs = "the inputs that were compared" if found.uncompared else "the inputs"
+        cause = f"{inputs} agree and this output does not" if is_output else "no compared call made this difference"
         return "error", "; ".join((cause, *remarks))
     if leaf.differs:
         remarks.append("the difference comes from earlier calls")
