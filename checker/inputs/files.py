@@ -9,9 +9,13 @@ import torch
 from checker.dump.files import tensor_path
 from checker.dump.model import TensorSpec
 from checker.errors import InputError
+from checker.frameworks.torch_files import CLASSIC_DTYPES, file_head
 
 _WIDEST_ITEM = 16  # bytes, of complex128
 _LARGEST_HEADER = 2**20
+_LONGEST_HEAD = 2**12
+_LEAST_MAPPED = 2**20  # bytes; a smaller file is quicker to read
+_ZIP_SIGNATURE = b"PK\x03\x04"
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -37,16 +41,33 @@ def load_tensor(dump_folder: Path, spec: TensorSpec) -> torch.Tensor:
     return tensor.reshape(spec.shape).contiguous()
 
 
+def map_tensor(path: Path, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    """The file's own pages, without a copy. Writing to the tensor does not change the file."""
+    end = offset + math.prod(shape) * dtype.itemsize
+    memory = torch.from_file(str(path), shared=False, size=end, dtype=torch.uint8).numpy()
+    return torch.from_numpy(memory[offset:]).view(dtype).view(shape)  # through NumPy, its storage begins at the offset
+
+
 def _read_npy(path: Path, spec: TensorSpec) -> torch.Tensor:
     mapped = np.load(path, mmap_mode="r", allow_pickle=False)  # nothing is allocated yet
     _check_shape(mapped.shape, spec)
+    if mapped.nbytes >= _LEAST_MAPPED and mapped.dtype.isnative and mapped.flags.c_contiguous and mapped.flags.aligned:
+        return map_tensor(path, mapped.offset, torch.from_numpy(np.empty(0, mapped.dtype)).dtype, mapped.shape)
     return torch.from_numpy(np.array(mapped, dtype=mapped.dtype.newbyteorder("="), order="C"))
 
 
 def _read_pt(path: Path, spec: TensorSpec) -> torch.Tensor:
+    size, count, dtype = path.stat().st_size, math.prod(spec.shape), torch_dtype(spec.dtype)
     # A large file may be right: torch.save writes the whole buffer of which a tensor is a part.
-    is_large = path.stat().st_size > math.prod(spec.shape) * _WIDEST_ITEM + _LARGEST_HEADER
-    tensor = torch.load(path, map_location="cpu", weights_only=True, mmap=is_large).detach()
+    is_large = size > count * _WIDEST_ITEM + _LARGEST_HEADER
+    with path.open("rb") as file:
+        start = file.read(_LONGEST_HEAD)
+    if dtype in CLASSIC_DTYPES and _LEAST_MAPPED <= count * dtype.itemsize < size:
+        head = file_head(dtype, spec.shape)
+        if start.startswith(head) and size == len(head) + count * dtype.itemsize:
+            return map_tensor(path, len(head), dtype, spec.shape)
+    mapped = is_large or (size >= _LEAST_MAPPED and start.startswith(_ZIP_SIGNATURE))
+    tensor = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped).detach()
     _check_shape(tuple(tensor.shape), spec)
     return tensor.clone() if is_large else tensor
 

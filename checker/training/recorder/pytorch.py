@@ -1,9 +1,8 @@
 """PyTorch's tensors, files and autograd graph, as the recorder needs them."""
 
-import io
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, redirect_stdout
-from functools import lru_cache, partial
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 from zlib import crc32
 
@@ -12,6 +11,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from checker.frameworks.pytorch import has_values, local, memory_of, npu_format
+from checker.frameworks.torch_files import CLASSIC_DTYPES, file_head
 from checker.training.recorder.instrument import GradientEdge, newest
 from checker.training.recorder.listener import Interceptor, Listener
 from checker.training.recorder.pytorch_calls import intercepting
@@ -19,7 +19,6 @@ from checker.training.recorder.pytorch_calls import intercepting
 _functorch = torch._C._functorch
 _is_transformed = _functorch.is_functorch_wrapped_tensor
 _LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
-_CLASSIC_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.int32, torch.bool)
 
 
 class _Unobserved:
@@ -99,8 +98,8 @@ class PyTorchInstrument(Interceptor):
         tensor = torch.from_numpy(values.copy()) if isinstance(values, np.ndarray) else values.detach()
         tensor = tensor.cpu().resolve_conj().resolve_neg().contiguous()
         with open(path, "wb") as file:
-            if tensor.dtype in _CLASSIC_DTYPES and tensor.numel():
-                file.write(_file_head(tensor.dtype, tensor.shape))
+            if tensor.dtype in CLASSIC_DTYPES and tensor.numel():
+                file.write(file_head(tensor.dtype, tuple(tensor.shape)))
                 file.write(memory_of(tensor))
             else:
                 torch.save(tensor.clone(), file)
@@ -209,15 +208,6 @@ def _covers(view: torch.Tensor, base: torch.Tensor) -> bool:
 def _is_plain(tensor: torch.Tensor) -> bool:
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
     return plain and torch._C._has_storage(tensor) and not _is_transformed(tensor)
-
-
-@lru_cache(maxsize=1024)
-def _file_head(dtype: torch.dtype, shape: torch.Size) -> bytes:
-    """What precedes the elements in the unzipped format of `torch.save`, which itself takes several times as long."""
-    tensor, file = torch.empty(shape, dtype=dtype, device="cpu"), io.BytesIO()
-    with redirect_stdout(None):  # torch_npu prints a warning that is meant for tensors on the NPU
-        torch.save(tensor, file, _use_new_zipfile_serialization=False)
-    return bytes(file.getbuffer()[: -tensor.nbytes])
 
 
 def _part(view: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
