@@ -24,6 +24,8 @@ class Trait(Flag):
     WORKSPACE = auto()  # all its outputs but one may be uninitialised, or hold the -inf of a masked row
     RESULT_LAST = auto()  # as a Primitive, it puts that one output last and not first
     VIEW = auto()  # it may return its input's memory, and run no kernel
+    SEPARABLE = auto()  # along some axis, each index of its result needs only that index of its large arguments
+    CLASS_LOSS = auto()  # of scores and targets, with torch's `weight`, `ignore_index` and `reduction`
     COLLECTIVE = auto()  # as a Primitive, it exchanges tensors between ranks
     ATTENDS = auto()  # it gives a row that is fully masked values that depend on the fill, or on the kernel
     FUSED = auto()  # other code does its work in several calls
@@ -37,6 +39,7 @@ TRAITS = {
     "absolute foreachabs": Trait.STEPS_BACKWARD,
     "*adam*": Trait.DIVIDES,
     "broadcastto contiguous detach diagonal getitem narrow reshape split to transpose unbind unflatten": Trait.VIEW,
+    "add sub mul div neg pow square sqrt rsqrt exp log where maskedfill to contiguous clone": Trait.SEPARABLE,
     "allgather* alltoall* reducescatter*": Trait.COLLECTIVE | Trait.RECEIVES,
     "allreduce broadcast": Trait.COLLECTIVE,
     "assign copy inplacecopy zero *like": Trait.OVERWRITES,
@@ -50,6 +53,7 @@ TRAITS = {
     "bernoulli": Trait.RANDOM | Trait.STEPS | Trait.OVERWRITES,
     "ceil floor round trunc sign": Trait.STEPS,
     "*clamp* threshold maximum minimum": Trait.STEPS_BACKWARD | Trait.WRITES_CONSTANTS,
+    "crossentropy nllloss": Trait.SEPARABLE | Trait.CLASS_LOSS,
     "*div log reciprocal rsqrt": Trait.DIVIDES,
     "div mul": Trait.SCALES,
     "*dropout* rand* standardnormal*": Trait.RANDOM,
@@ -62,12 +66,14 @@ TRAITS = {
     "flashattentionscore": Trait.RESULT_LAST,
     "floordiv* fmod mod remainder": Trait.STEPS,
     "*linear* *loss* *norm* kldiv softmin": Trait.COMPOSITE,
+    "linear matmul addmm baddbmm sum mean logsumexp layernorm *softmax softmaxcrossentropywithlogits": Trait.SEPARABLE,
     "*max* *min* *median *sort* topk*": Trait.STEPS_BACKWARD,
     "mean sum": Trait.CANCELS,
     "multinomial*": Trait.RANDOM | Trait.STEPS,
     "neg norm rsub square sub": Trait.NEGATES,
     "pow": Trait.EXPONENTIAL | Trait.NEGATES,
     "*relu* hard* *l1loss*": Trait.STEPS_BACKWARD,
+    "relu gelu silu sigmoid tanh swiglu": Trait.SEPARABLE,
     "scaleddotproductattention": Trait.MASK_KEEPS,
     "scatter": Trait.RECEIVES,
 }

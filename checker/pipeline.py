@@ -165,9 +165,15 @@ def write_results(
     """The scripts, then the reports."""
     from checker.reports.files import write_reports
 
-    write_repros(run.folder, findings, lambda tasks: run_tasks(pool, tasks, cancel))
+    whole = [(_whole(task), result) for task, result in findings]
+    write_repros(run.folder, whole, lambda tasks: run_tasks(pool, tasks, cancel))
     run.seconds = time.monotonic() - started
     return write_reports(run)
+
+
+def _whole(task: Task) -> Task:
+    """A script and saved tensors need the bench's results whole."""
+    return replace(task, case=replace(task.case, in_blocks=False)) if task.case.in_blocks else task
 
 
 def run_tasks(pool: WorkerPool, tasks: Sequence[Task], cancel: threading.Event | None) -> Iterator[tuple[int, Any]]:

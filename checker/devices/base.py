@@ -60,6 +60,7 @@ class DeviceCall:
     wanted: Sequence[int]  # the tensors that will need a gradient
     guarded: bool  # they are to lie among guard values
     placements: Mapping[int, Placement]  # by the tensor's place among the arguments
+    lent: bool = False  # a device on the host may use the contiguous tensors themselves
 
 
 class Device(Protocol):

@@ -181,6 +181,8 @@ class MindSporeDevice:
                 guards = Guards(tensor)
                 buffers.append((guards, _hand_over(guards.buffer(tensor))))
                 uploaded.append(_view(mint.narrow(buffers[-1][1], 0, guards.margin, guards.span), guards))
+            elif call.lent and tensor.is_contiguous():
+                uploaded.append(_hand_over(tensor))
             else:
                 uploaded.append(_upload(tensor))
         tensors, writes = [self._adapted(tensor) for tensor in uploaded], writes_arguments(api, arguments)

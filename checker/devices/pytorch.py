@@ -59,7 +59,9 @@ class PyTorchDevice:
         if self._npu:
             self._npu.allow_formats(any(placement.npu_format for placement in call.placements.values()))
         copies = [
-            self._copy(tensor, call.placements.get(at, _PLAIN), buffers if call.guarded else None)
+            tensor
+            if call.lent and self._device.type == "cpu" and tensor.is_contiguous()
+            else self._copy(tensor, call.placements.get(at, _PLAIN), buffers if call.guarded else None)
             for at, tensor in enumerate(arguments.tensors)
         ]
         parts = surrounded, arguments.with_tensors(copies), call.wanted, writes_arguments(api, arguments), buffers

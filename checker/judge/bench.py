@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench_functions.api import Arguments, Kind
 from bench_functions.rounding import ROUNDS_EARLY
@@ -21,6 +20,7 @@ from checker.devices.base import Gradients, Skip, writes_arguments
 from checker.devices.messages import gist, is_out_of_memory
 from checker.dump.model import TensorSpec
 from checker.inputs.synthesis import synthesise
+from checker.judge.products import BenchMode, fast_products
 from checker.judge.trial import Trial
 from checker.records import SkipReason
 from checker.scoring.blocks import finite_magnitude, identical, peak
@@ -37,6 +37,14 @@ class Outcome:
     outputs: list[Any]  # flat
     gradients: Gradients = field(default_factory=list)  # per tensor among the arguments; empty without a backward
     state: list[torch.Tensor] = field(default_factory=list)  # those tensors afterwards, if the call may write to them
+
+
+# Of a tensor and its place among the arguments, which an incoming gradient does not have.
+Change = Callable[[torch.Tensor, int | None], torch.Tensor]
+
+
+def unchanged(tensor: torch.Tensor, _place: int | None) -> torch.Tensor:
+    return tensor
 
 
 def raise_dtype(dtype: torch.dtype, least: torch.dtype | None) -> torch.dtype:
@@ -56,12 +64,8 @@ def default_dtype(dtype: torch.dtype | None) -> Iterator[None]:
         torch.set_default_dtype(torch.float32)
 
 
-class _WideLogSoftmax(TorchDispatchMode):
+class _WideLogSoftmax(BenchMode):
     """torch's CPU kernel rounds its sum to half precision, and so loses a class that is nearly certain."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first call imports torch's compiler, for a second
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._log_softmax.default:
@@ -91,10 +95,7 @@ class Bench:
 
     def depends_on(self, at: int) -> bool:
         """Whether the outputs move with a tensor for which the reference gives no gradient."""
-        places = iter(range(len(self.tensors)))
-        moved = self._attempt(
-            self.precision, (), lambda tensor: tensor * 0.75 + 0.125 if next(places) == at else tensor
-        )
+        moved = self._attempt(self.precision, (), lambda x, place: x * 0.75 + 0.125 if place == at else x)
         return moved is None or not identical(moved.outputs, self.first.outputs)
 
     def winners(self, at: int) -> list[torch.Tensor]:
@@ -184,7 +185,7 @@ class Bench:
         """
         streams = self._streams
 
-        def nudged(tensor: torch.Tensor) -> torch.Tensor:
+        def nudged(tensor: torch.Tensor, _place: int | None = None) -> torch.Tensor:
             if not is_inexact(tensor):
                 return tensor
             noise = synthesise(TensorSpec("float64", tuple(tensor.shape)), (self.trial.seed, 1, next(streams)))
@@ -196,7 +197,9 @@ class Bench:
 
         exact = self.exact.outputs + self.exact.gradients
         if not self._draws:
-            self._moved = [torch.zeros(x.shape, dtype=torch.float64) if is_inexact(x) else None for x in exact]
+            self._moved = [
+                torch.zeros(x.shape, dtype=torch.float64) if is_inexact(x) and not x.is_meta else None for x in exact
+            ]
         moved = self._moved
         operands = [x for x in self.tensors + self.trial.slots if x is not None and is_inexact(x)]
         terms = max((peak(without_fill(x)) for x in operands), default=0.0)
@@ -220,10 +223,8 @@ class Bench:
         """No nudge shows what cancels in p - 1. On flat logits nothing cancels, so the results there have its size."""
         if not self.trial.api.saturates:
             return None
-        places = itertools.count()
-        if not (
-            flat := self._attempt(torch.float64, self.wanted, lambda x: x if next(places) else torch.zeros_like(x))
-        ):
+        flat = self._attempt(torch.float64, self.wanted, lambda x, place: torch.zeros_like(x) if place == 0 else x)
+        if not flat:
             return None
         # A probability is as precise as the logsumexp that it is taken from. That is its worst error, with no slack.
         logits = max(1.0, peak(without_fill(self.tensors[0]))) / precision_of(self.tensors[0].dtype).slack
@@ -232,21 +233,23 @@ class Bench:
         flat_loss = math.log(max(self.tensors[0].shape[axis], 3))
         outputs = [finite_magnitude(y) * (logits / flat_loss) if is_inexact(y) else None for y in flat.outputs]
         gradients: Gradients = [None] * len(flat.gradients)
-        if flat.gradients and flat.gradients[0] is not None:
+        if flat.gradients and flat.gradients[0] is not None and not flat.gradients[0].is_meta:
             size = finite_magnitude(flat.gradients[0])
             gradients[0] = size.where(2 * size >= size.amax(axis, keepdim=True), 0) * logits  # only at the targets
         return Outcome(outputs, gradients)
 
-    def arguments_at(self, precision: torch.dtype | None, change: Callable[[Any], Any] = lambda x: x) -> Arguments:
-        tensors = [tensor if self.trial.api.reads_layout else tensor.contiguous() for tensor in self.tensors]
-        tensors = [change(tensor.to(raise_dtype(tensor.dtype, precision))) for tensor in tensors]
-        # An 8-bit dtype names a format to quantise to.
-        return self.trial.arguments.with_tensors(
-            tensors, lambda x: raise_dtype(x, precision) if isinstance(x, torch.dtype) and x.itemsize > 1 else x
-        )
+    def arguments_at(self, precision: torch.dtype | None) -> Arguments:
+        tensors = [self._raised(at, tensor, precision) for at, tensor in enumerate(self.tensors)]
+        return _with_dtypes_raised(self.trial.arguments, tensors, precision)
+
+    def _raised(
+        self, at: int | None, tensor: torch.Tensor, precision: torch.dtype | None, change: Change = unchanged
+    ) -> torch.Tensor:
+        tensor = tensor if self.trial.api.reads_layout and at is not None else tensor.contiguous()
+        return change(tensor.to(raise_dtype(tensor.dtype, precision)), at)
 
     def _attempt(
-        self, precision: torch.dtype | None, wanted: Sequence[int], change: Callable[[Any], Any] = lambda x: x
+        self, precision: torch.dtype | None, wanted: Sequence[int], change: Change = unchanged
     ) -> Outcome | None:
         try:
             return self._run(precision, wanted, change)
@@ -255,20 +258,37 @@ class Bench:
                 raise
             return None
 
-    def _run(
-        self, precision: torch.dtype | None, wanted: Sequence[int], change: Callable[[Any], Any] = lambda x: x
+    def _run(self, precision: torch.dtype | None, wanted: Sequence[int], change: Change = unchanged) -> Outcome:
+        tensors = [self._raised(at, tensor, precision, change) for at, tensor in enumerate(self.tensors)]
+        return self._execute(self.trial, tensors, wanted, precision, change)
+
+    def _execute(
+        self,
+        trial: Trial,
+        tensors: list[torch.Tensor],
+        wanted: Sequence[int],
+        precision: torch.dtype | None,
+        change: Change,
     ) -> Outcome:
-        api, arguments = self.trial.api, self.arguments_at(precision, change)
+        """The tensors are the trial's, raised and changed."""
+        api, arguments = trial.api, _with_dtypes_raised(trial.arguments, tensors, precision)
         writes = writes_arguments(api, arguments)
         if writes:
             arguments = arguments.with_tensors([tensor.clone() for tensor in arguments.tensors])
-        with default_dtype(precision):
+        # Where float32 is the dumped precision, its control is to be torch's own kernel.
+        with default_dtype(precision), fast_products(tensors if self.precision is torch.float32 else ()):
             execution = TorchExecution(api.reference, arguments, wanted, writes)
             outcome = Outcome(execution.forward(), state=execution.arguments_after() if writes else [])
             if wanted:
-                incoming = [
-                    g if g is None else change(g.contiguous().to(raise_dtype(g.dtype, precision)))
-                    for g in self.trial.incoming(outcome.outputs)
-                ]
-                outcome.gradients = execution.backward(incoming)
+                incoming = trial.incoming(outcome.outputs)
+                outcome.gradients = execution.backward(
+                    [g if g is None else self._raised(None, g, precision, change) for g in incoming]
+                )
             return outcome
+
+
+def _with_dtypes_raised(arguments: Arguments, tensors: list[torch.Tensor], precision: torch.dtype | None) -> Arguments:
+    # An 8-bit dtype names a format to quantise to.
+    return arguments.with_tensors(
+        tensors, lambda x: raise_dtype(x, precision) if isinstance(x, torch.dtype) and x.itemsize > 1 else x
+    )

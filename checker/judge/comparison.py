@@ -111,9 +111,10 @@ class Comparison:
             yield from flipped._backward_scores(Outcome(flipped.bench.first.outputs, tested.gradients), wanted, notes)
             return
         bench = self.bench
-        gradients = [
-            torch.zeros_like(x) if g is None else g for x, g in zip(bench.tensors, tested.gradients, strict=True)
-        ]
+        gradients = {
+            at: torch.zeros_like(bench.tensors[at]) if (gradient := tested.gradients[at]) is None else gradient
+            for at in wanted
+        }
         # The reference may detach a tensor that the device differentiates.
         unknown = [
             at for at in wanted if bench.first.gradients[at] is None and gradients[at].any() and bench.depends_on(at)
@@ -147,9 +148,15 @@ class Comparison:
             return _unmeasured(index, tested, argument)
         if tested.dtype.itemsize > argument.dtype.itemsize:  # it is used at the argument's precision
             tested = tested.to(argument.dtype)
+        return self._measure_gradient(index, at, tested)
+
+    def _measure_gradient(self, index: int, at: int, tested: torch.Tensor) -> Score:
         return score_output(index, tested, self.gradient_looks(at), self.standard)
 
-    def _differ_by_ties_alone(self, gradients: list[torch.Tensor], wanted: list[int]) -> bool:
+    def _measure_output(self, at: int, tested: torch.Tensor) -> Score:
+        return score_output(at, tested, self.output_looks(at), self.standard)
+
+    def _differ_by_ties_alone(self, gradients: dict[int, torch.Tensor], wanted: list[int]) -> bool:
         bench = self.bench
         if Kind.RANKING not in (self.api.kind, self.api.gradient) or self.trial.is_random:
             return False
@@ -265,7 +272,7 @@ class Comparison:
                 given = given.to(source if given.is_complex() else source.to_real())
             elif source.itemsize <= 4:
                 given = given.to(torch.complex64)
-        score = score_output(at, given, self.output_looks(at), self.standard)
+        score = self._measure_output(at, given)
         if score.status is Status.PASS and at < min(len(outputs), len(self.bench.first.outputs)):
             return self._narrow_integers(at, outputs[at]) or score
         return score

@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from checker.devices.base import Skip
-from checker.judge.bench import Bench
+from checker.judge.blockwise import comparison_for
 from checker.judge.comparison import Comparison
 from checker.judge.observations import FORWARD, Launch, Observation
-from checker.judge.probes import run_probes
+from checker.judge.probes import probe_one_block, run_probes
 from checker.judge.received import observe_exchange
 from checker.judge.recorded import observe_record, recorded_outputs
 from checker.judge.remedies import add_remedies
@@ -37,7 +37,7 @@ def run_bench_alone(session: Session) -> None:
     """All that the bench may do for a case, to see whether that alone ends the process."""
     with suppress(Exception):
         for trial in next(trials_of(session)):
-            bench = Bench(trial)
+            bench = compare_with(session, trial).bench
             _ = bench.exact, bench.native, bench.control, bench.sensitivity(1)
 
 
@@ -59,8 +59,10 @@ def compare_with(session: Session, trial: Trial) -> Comparison:
         bench_kernels = session.device is not None and session.device.shares_bench_kernels
     else:
         bench_kernels = case.framework == "pytorch" and case.recorded_device == "cpu"
+    # How near a guess comes to a record is measured on whole outputs.
+    in_blocks = case.in_blocks and (case.replay or not (trial.basis.guess or trial.replay_only))
     with rebuilding():
-        return Comparison(Bench(trial), session.task.options.standard, bench_kernels)
+        return comparison_for(trial, session.task.options.standard, bench_kernels, in_blocks)
 
 
 def _skipped(error: Exception, trial: Trial | None = None, launch: Launch | None = None) -> Observation:
@@ -109,4 +111,4 @@ def _observe_replay(session: Session) -> None:
             if not any(o.mismatches and not o.is_fault for o in replay.observations):
                 break
         if replay and any(o.status is not Status.SKIP for o in replay.observations):
-            return run_probes(replay)
+            return probe_one_block(replay) if session.task.case.in_blocks else run_probes(replay)

@@ -14,6 +14,7 @@ from checker.devices.base import Skip, writes_arguments
 from checker.inputs.layouts import channels_last, gapped, transposed
 from checker.inputs.variations import nearby_sizes, resized, with_one_special, with_special_pairs
 from checker.judge.bench import Bench
+from checker.judge.blockwise import BlockwiseBench
 from checker.judge.observations import BACKWARD, FORWARD
 from checker.judge.repeats import is_device_kernel, repeat, repeat_finding, require_new_draws
 from checker.judge.replay import Replay, Variation
@@ -63,6 +64,27 @@ def run_probes(plain: Replay) -> None:
                     right -= {o.direction for o in observations if o.status.is_finding}
                     if not right or (probe != "layout" and FORWARD not in right):
                         break
+
+
+def probe_one_block(whole: Replay) -> None:
+    """Each further launch of a huge call would hold its tensors once more, so a block of it stands in."""
+    session, bench, forward = whole.session, whole.comparison.bench, whole.observations[0]
+    if not session.task.options.probes or any(o.status.is_finding for o in whole.observations):
+        return
+    if not isinstance(bench, BlockwiseBench) or any(place.npu_format for place in bench.trial.placements.values()):
+        session.keep(replace(forward, scores=[], notes=["it is too large to be probed"]))
+        return
+    blocks = bench.cut.blocks
+    session.keep(replace(forward, scores=[], notes=[f"the probes ran on the first of its {len(blocks)} blocks"]))
+    whole.release()
+    block = bench.cut.of_trial(bench.trial, blocks[0])
+    packed = block.arguments.with_tensors([tensor.clone() for tensor in block.arguments.tensors])
+    block = replace(block, arguments=packed, slots=[slot if slot is None else slot.clone() for slot in block.slots])
+    with rebuilding():
+        comparison = whole.comparison.on(Bench(block))
+    replay = Replay(session, comparison, Variation(block, "block", "on its first block alone"))
+    replay.launch(keep_right=False)
+    run_probes(replay)
 
 
 def _fits_another_meaning(replay: Replay) -> bool:

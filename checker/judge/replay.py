@@ -20,7 +20,7 @@ from checker.judge.session import DeviceRaised, Session, as_skip
 from checker.judge.trial import Trial
 from checker.judge.verdict import best_reading
 from checker.records import Failure, Score, SkipReason, Status
-from checker.scoring.blocks import identical
+from checker.scoring.blocks import checksum, identical
 from checker.scoring.precision import dtype_name
 
 
@@ -55,6 +55,9 @@ class Replay:
         self._writes = writes_arguments(self.trial.api, self.trial.arguments)
         tensors = (*self.trial.arguments.tensors, *self.trial.slots)
         self._strided = any(tensor is not None and not tensor.is_contiguous() for tensor in tensors)
+        # A device on the host takes a huge call's tensors without a copy, so only their sums can show a change.
+        self._lends = session.task.case.in_blocks and not (self._writes or self.variation.probe)
+        self._checksums = list(map(checksum, self.trial.arguments.tensors)) if self._lends else []
         self._limit = session.time_limit(comparison.bench.seconds)
 
     @property
@@ -99,7 +102,7 @@ class Replay:
                 self._execution = None  # frees the device's copies first
                 call = trial.framework, trial.name, trial.api, trial.arguments, self.wanted
                 self._execution = self.session.device.prepare(
-                    DeviceCall(*call, self.variation.guarded, trial.placements)
+                    DeviceCall(*call, self.variation.guarded, trial.placements, self._lends)
                 )
             outputs = self._execution.forward()
             judges_state = self._writes and self.session.device.environment.framework == trial.framework
@@ -181,7 +184,8 @@ class Replay:
         scores = [
             _damaged(before, Failure.CHANGED_INPUT, f"the call changed its input tensor {at}")
             for at, (before, now) in enumerate(zip(self.trial.arguments.tensors, after, strict=False))
-            if not identical([before], [now]) and not _equal_values(before, now)
+            if (self._lends and checksum(before) != self._checksums[at])
+            or not (identical([before], [now]) or _equal_values(before, now))
         ]
         if not intact:
             scores.append(_damaged(None, Failure.OVERRUN, "the call wrote to memory outside its tensors"))

@@ -27,6 +27,7 @@ from checker.judge.observations import Basis
 from checker.judge.session import rebuilding
 from checker.plan.case import Case
 from checker.records import SkipReason
+from checker.scoring.blocks import BLOCK_ELEMENTS, same_bits
 from checker.scoring.precision import is_inexact
 
 _NZ_FORMAT = 29  # CANN's number for it
@@ -81,6 +82,8 @@ class Trial:
         if self.api.constrain:
             arguments = arguments.with_tensors([tensor.clone() for tensor in tensors])
             self.api.constrain(arguments, torch.Generator().manual_seed(self.seed))
+            if len(tensors) == len(arguments.tensors):
+                arguments = arguments.with_tensors(list(map(_without_needless_copy, tensors, arguments.tensors)))
         return _with_arguments(replace(self, arguments=self.arguments.with_tensors(tensors)), arguments)
 
     def with_values(self, tensors: Sequence[torch.Tensor], slots: Gradients, layout: "Trial | None" = None) -> "Trial":
@@ -111,6 +114,11 @@ def refit(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     if not tensor.numel():
         return tensor.new_ones(shape)
     return tensor.reshape(-1).repeat(math.ceil(count / tensor.numel()))[:count].reshape(shape)
+
+
+def _without_needless_copy(original: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
+    is_large = original.numel() > BLOCK_ELEMENTS and original.is_contiguous() and copy.is_contiguous()
+    return original if is_large and same_bits(original, copy) else copy
 
 
 def _with_arguments(trial: Trial, arguments: Arguments) -> Trial:

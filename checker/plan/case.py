@@ -5,12 +5,16 @@ import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from bench_functions.traits import Trait, has_trait
 from checker.dump.dtypes import ITEM_SIZES
 from checker.dump.files import tensor_stamps
 from checker.dump.model import Call, TensorSpec, Value, tensor_specs
 from checker.plan.collectives import Exchange
 
 _SMALL_COST = 1e6
+# A tensor of so many elements takes a GiB in float64, and a closer look holds several such.
+HUGE_ELEMENTS = 2**27
+_MEMORY_OF_BLOCKS = 2**29
 
 
 @dataclass(slots=True)
@@ -26,6 +30,14 @@ class Case:
     calls: int = 1  # that were merged into it
     # Each input at the narrowest range among them, where that differs enough from the widest to be tried too.
     narrowest: list[TensorSpec] | None = None
+    in_blocks: bool = False  # its results are scored block by block, and the bench never holds them whole
+
+    @property
+    def is_huge(self) -> bool:
+        """And of an operator that can be judged within little more than its tensors' own memory."""
+        call = self.call
+        largest = max(_sizes((call.args, call.kwargs, call.outputs)), default=0)
+        return largest >= HUGE_ELEMENTS and (has_trait(call.api, Trait.SEPARABLE) or has_trait(call.api, Trait.VIEW))
 
     @property
     def has_backward(self) -> bool:
@@ -55,10 +67,11 @@ class Case:
         """An estimate in bytes: the tensors on the device, the bench and the control, and their gradients."""
         call = self.call
         copies = len(self.exchange.senders) if self.exchange else 1 if call.grad_outputs is None else 2
-        return copies * sum(
-            math.prod(spec.shape) * (3 * ITEM_SIZES.get(spec.dtype, 8) + 8)
-            for spec in tensor_specs((call.args, call.kwargs, call.outputs))
-        )
+        specs = tensor_specs((call.args, call.kwargs, call.outputs))
+        sizes = [(math.prod(spec.shape), ITEM_SIZES.get(spec.dtype, 8)) for spec in specs]
+        if self.in_blocks:
+            return copies * sum(count * item for count, item in sizes) + _MEMORY_OF_BLOCKS
+        return copies * sum(count * (3 * item + 8) for count, item in sizes)
 
     @property
     def cost(self) -> float:

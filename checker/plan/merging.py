@@ -83,6 +83,7 @@ def plan_cases(dumps: Sequence[Dump], options: Options) -> Plan:
             replay = not exchange and (always_replay or not (all_real or (real and _can_judge_recorded(call))))
             name, folder = dump.label + call.name, dump.path.parent
             plan.cases.append(Case(name, call, dump.framework, folder, seed, replay, all_real, exchange))
+            plan.cases[-1].in_blocks = plan.cases[-1].is_huge
     for number, specs in narrowest.items():
         case = plan.cases[number]
         if case.calls > 1 and _much_narrower(case, specs, widest[number]):

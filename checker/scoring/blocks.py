@@ -1,6 +1,7 @@
 """Walks tensors in cache-sized pieces, so that a comparison is fast and its memory is bounded."""
 
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -31,6 +32,11 @@ def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
         ours, theirs, step = bits(left).reshape(-1), bits(right).reshape(-1), 4 * BLOCK_ELEMENTS
         return all((ours[at : at + step] == theirs[at : at + step]).all() for at in range(0, len(ours), step))
     return torch.equal(torch.from_numpy(bits(left)), torch.from_numpy(bits(right)))
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    """Of all the memory that it lies in."""
+    return zlib.crc32(torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy().data)
 
 
 def identical(left: Sequence[Any], right: Sequence[Any]) -> bool:

@@ -29,9 +29,9 @@ ROW_SHARE = 0.35  # the RMS of a row's errors over their limits: five times an h
 class Assessment:
     metrics: Metrics
     status: Status
+    tally: Tally  # from which the metrics come
     rms_share: float = 0.0  # the whole tensor's error over its limit
     share: torch.Tensor | None = None  # each element's error over its limit, when asked for
-    unmatched: bool = False  # a NaN or infinity on one side only
     worst_row: tuple[float, int] = (0.0, 0)  # its RMS error over the limit, and its number in `as_matrix`
     lean: tuple[float, str] = (0.0, "")  # how one-sided the roundings are, over the limit, and to which side
 
@@ -43,9 +43,9 @@ def assess(tested: torch.Tensor, expected: Expectation, *, keep_shares: bool = F
 
 def _assess_exact(tested: torch.Tensor, expected: Expectation, keep_shares: bool) -> Assessment:
     bench = expected.bench
-    if same_bits(tested, bench):
-        return Assessment(Metrics(1.0, 0.0, 0.0, 0.0, 0.0, 0.0), Status.PASS)
     tally, shape, wrong = Tally(precision_of(tested.dtype)), tested.shape, 0
+    if same_bits(tested, bench):
+        return Assessment(tally.metrics(), Status.PASS, tally)
     tested, bench = as_matrix(tested), as_matrix(bench)
     control = None if expected.control is None else as_matrix(expected.control)
     share = torch.zeros(bench.shape) if keep_shares else None
@@ -67,9 +67,9 @@ def _assess_exact(tested: torch.Tensor, expected: Expectation, keep_shares: bool
     # Quantising puts a few elements on the other side of a step.
     quantised = expected.steps and expected.kind is not Kind.EXACT and any(map(is_inexact, expected.operands))
     if not wrong or (quantised and not is_inexact(tested) and tally.max_error <= 1 and wrong <= tally.count / 50):
-        return Assessment(tally.metrics(), Status.PASS)
+        return Assessment(tally.metrics(), Status.PASS, tally)
     share = None if share is None else share.reshape(shape)
-    return Assessment(tally.metrics(math.inf), Status.ERROR, 0.0, share, tally.unmatched)
+    return Assessment(tally.metrics(math.inf), Status.ERROR, tally, 0.0, share)
 
 
 def _differs(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -122,12 +122,12 @@ def _assess_rounded(tested: torch.Tensor, expected: Expectation, keep_shares: bo
     leaning = lean(tested, bench, floors.control, expected.has_constant) if tally.max_ulp > 0.5 else (0.0, "")
     metrics = tally.metrics(max(worst, rms_share, worst_row[0], leaning[0]))
     if metrics.budget_share <= 1:
-        return Assessment(metrics, Status.PASS, rms_share)
+        return Assessment(metrics, Status.PASS, tally, rms_share)
     slight = worst < math.inf and tally.relative_rms < WARNING_RMS
     if slight and shares is not None:
         slight = not is_gross(tested, floors, shares)
     status, shares = Status.WARNING if slight else Status.ERROR, None if shares is None else shares.reshape(shape)
-    return Assessment(metrics, status, rms_share, shares, tally.unmatched, worst_row, leaning)
+    return Assessment(metrics, status, tally, rms_share, shares, worst_row, leaning)
 
 
 def _is_chance(worst: float, over: int, near: int, count: int) -> bool:

@@ -88,6 +88,17 @@ class Tally:
         self.unmatched |= unmatched is not None
         return Difference(error, magnitude, ulp, ulp_error, unmatched)
 
+    def include(self, other: "Tally") -> None:
+        """Of another part of the same output."""
+        self.count += other.count
+        self.error_by_bench += other.error_by_bench
+        self.bench_squares += other.bench_squares
+        self.error_squares += other.error_squares
+        self.max_error = max(self.max_error, other.max_error)
+        self.max_relative = max(self.max_relative, other.max_relative)
+        self.max_ulp = max(self.max_ulp, other.max_ulp)
+        self.unmatched |= other.unmatched
+
     @property
     def tested_squares(self) -> float:
         return max(0.0, self.bench_squares + 2 * self.error_by_bench + self.error_squares)
