@@ -41,6 +41,7 @@ class _Work:
     parts: list[tuple[int, Callable[[Slot, int, Stop], Any]]]
     memory: int = 0
     cost: float = 0.0
+    is_huge: bool = False
 
 
 @dataclass
@@ -51,6 +52,7 @@ class _Batch:
     running: list[SlotKey] = field(default_factory=list)
     seconds: float = 0.0  # of service so far
     cancelled: bool = False
+    cost: float = 0.0  # of the work that is not finished
 
 
 def _join(address: str, workers: int | None) -> "Cluster":
@@ -59,6 +61,10 @@ def _join(address: str, workers: int | None) -> "Cluster":
     from checker.workers.cluster import Cluster
 
     return Cluster(address, workers)
+
+
+def _useful_threads(cost: float) -> int:
+    return min(_MOST_THREADS, 1 + int(cost / _COST_PER_THREAD))
 
 
 class WorkerPool:
@@ -77,6 +83,7 @@ class WorkerPool:
         self._threads: dict[SlotKey, threading.Thread] = {}
         self._environments: dict[tuple[str, tuple[SlotKey, ...]], Environment] = {}
         self._reserved = self._busy = 0
+        self._lent = 0  # CPU slots that stand still while a large case has their cores
         self._closed = False
 
     def __enter__(self) -> "WorkerPool":
@@ -148,6 +155,7 @@ class WorkerPool:
                     chains[chain] = work
             work.parts.append((index, partial(self._see_through, task, cost)))
             work.cost += cost
+            work.is_huge |= task.case.in_blocks
             if (memory := task.case.memory) <= self._memory:  # or the task is refused at once
                 work.memory = max(work.memory, memory)
         return works
@@ -155,11 +163,12 @@ class WorkerPool:
     def _see_through(self, task: Task, cost: float, slot: Slot, threads: int, stop: Stop) -> Any:
         if stop():
             raise Cancelled("the run was cancelled")
-        useful = min(threads, _MOST_THREADS, 1 + int(cost / _COST_PER_THREAD))
+        useful = min(threads, _useful_threads(cost))
         return task.see_through(HeldSlot(slot, task.framework, useful, self._memory, stop))
 
     def _submit(self, job: _Batch) -> _Batch:
         with self._changed:
+            job.cost = sum(work.cost for work in job.waiting)
             self._jobs.append(job)
             for key in job.keys:
                 if key not in self._threads:
@@ -193,15 +202,33 @@ class WorkerPool:
     def _next(self, key: SlotKey) -> tuple[_Batch, _Work] | None:
         """From the job that has been served least: its longest case if that fits in memory, else its shortest."""
         jobs = [job for job in self._jobs if job.waiting and key in job.keys]
-        if key == _SPARE:
-            everywhere = {key for job in self._jobs for key in job.running if key[0] == "cpu"}
-            jobs = [job for job in jobs if not job.running and len(everywhere) >= self._workers]
+        if key[0] == "cpu":
+            taken = len({key for job in self._jobs for key in job.running if key[0] == "cpu"}) + self._lent
+            if key == _SPARE:
+                jobs = [job for job in jobs if not job.running and taken >= self._workers]
+            elif self._lent and taken >= self._workers:
+                return None
         for job in sorted(jobs, key=lambda job: (len(job.running), job.seconds)):
             for end in (-1,) if key == _SPARE else (0, -1):
                 if self._reserved + (work := job.waiting[end]).memory <= self._memory:
                     del job.waiting[end]
                     return job, work
         return None
+
+    def _threads_for(self, job: _Batch, work: _Work, key: SlotKey) -> tuple[int, int]:
+        """An even share of the cores, or more for a case that would outlast the rest; and the slots that this stops.
+
+        A huge case takes all that it can use, so that few of them hold their memory at once.
+        """
+        slots = len(job.keys) - (_SPARE in job.keys)
+        even = max(1, self._cores // min(slots, self._busy + len(job.waiting)))
+        if self._cluster or key == _SPARE:
+            return even, 0
+        share = 1.0 if work.is_huge else work.cost / max(job.cost, work.cost, 1.0)
+        useful = min(int(share * self._cores), _useful_threads(work.cost))
+        if useful <= even:
+            return even, 0
+        return useful, max(0, useful * slots // self._cores - 1) if key[0] == "cpu" else 0
 
     def _is_stopped(self, job: _Batch) -> bool:
         return job.cancelled or self._closed
@@ -218,7 +245,8 @@ class WorkerPool:
                 job.running.append(key)
                 self._reserved += work.memory
                 self._busy += 1
-                sharing = min(len(job.keys) - (_SPARE in job.keys), self._busy + len(job.waiting))
+                threads, borrowed = self._threads_for(job, work, key)
+                self._lent += borrowed
                 self._changed.notify_all()
             started, stop = time.monotonic(), partial(self._is_stopped, job)
             for index, run in work.parts:
@@ -226,7 +254,7 @@ class WorkerPool:
                     if self._cluster:
                         result = self._cluster.run(key[0], run, stop)
                     else:
-                        result = run(slot, max(1, self._cores // sharing), stop)
+                        result = run(slot, threads, stop)
                 except Exception as error:
                     result = error
                 job.results.put((index, result))
@@ -235,5 +263,7 @@ class WorkerPool:
                 job.seconds += time.monotonic() - started
                 self._reserved -= work.memory
                 self._busy -= 1
+                self._lent -= borrowed
+                job.cost -= work.cost
                 self._changed.notify_all()
         slot.close()

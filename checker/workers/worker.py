@@ -1,5 +1,6 @@
 """A worker process: it opens one device and runs the tasks that it is sent, one at a time."""
 
+import ctypes
 import gc
 from contextlib import suppress
 from functools import partial
@@ -15,6 +16,7 @@ from checker.judge.session import Session
 from checker.workers.log import append
 
 _LARGE_CASE = 16 << 20
+_VERY_LARGE_CASE = 256 << 20
 
 
 def serve(connection: Connection, log: int) -> None:
@@ -45,3 +47,6 @@ def serve(connection: Connection, log: int) -> None:
             connection.send(("failed", error))
         if task.case.memory > _LARGE_CASE:
             gc.collect()  # reference cycles would keep its tensors through the next cases
+        if task.case.memory > _VERY_LARGE_CASE:
+            with suppress(AttributeError):  # only glibc has it, and only it keeps the gaps between blocks
+                ctypes.CDLL(None).malloc_trim(0)
