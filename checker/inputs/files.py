@@ -8,13 +8,13 @@ import torch
 
 from checker.dump.files import tensor_path
 from checker.dump.model import TensorSpec
+from checker.dump.shared_memory import LEAST_MAPPED, Region
 from checker.errors import InputError
 from checker.frameworks.torch_files import CLASSIC_DTYPES, file_head
 
 _WIDEST_ITEM = 16  # bytes, of complex128
 _LARGEST_HEADER = 2**20
 _LONGEST_HEAD = 2**12
-_LEAST_MAPPED = 2**20  # bytes; a smaller file is quicker to read
 _ZIP_SIGNATURE = b"PK\x03\x04"
 
 
@@ -41,7 +41,12 @@ def load_tensor(dump_folder: Path, spec: TensorSpec) -> torch.Tensor:
     return tensor.reshape(spec.shape).contiguous()
 
 
-def map_tensor(path: Path, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+def load_shared(region: Region, spec: TensorSpec) -> torch.Tensor:
+    stored = torch.frombuffer(region.read(), dtype=torch_dtype(region.dtype))
+    return stored.to(torch_dtype(spec.dtype)).view(spec.shape)
+
+
+def _mapped(path: Path, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     """The file's own pages, without a copy. Writing to the tensor does not change the file."""
     end = offset + math.prod(shape) * dtype.itemsize
     memory = torch.from_file(str(path), shared=False, size=end, dtype=torch.uint8).numpy()
@@ -51,8 +56,8 @@ def map_tensor(path: Path, offset: int, dtype: torch.dtype, shape: tuple[int, ..
 def _read_npy(path: Path, spec: TensorSpec) -> torch.Tensor:
     mapped = np.load(path, mmap_mode="r", allow_pickle=False)  # nothing is allocated yet
     _check_shape(mapped.shape, spec)
-    if mapped.nbytes >= _LEAST_MAPPED and mapped.dtype.isnative and mapped.flags.c_contiguous and mapped.flags.aligned:
-        return map_tensor(path, mapped.offset, torch.from_numpy(np.empty(0, mapped.dtype)).dtype, mapped.shape)
+    if mapped.nbytes >= LEAST_MAPPED and mapped.dtype.isnative and mapped.flags.c_contiguous and mapped.flags.aligned:
+        return _mapped(path, mapped.offset, torch.from_numpy(np.empty(0, mapped.dtype)).dtype, mapped.shape)
     return torch.from_numpy(np.array(mapped, dtype=mapped.dtype.newbyteorder("="), order="C"))
 
 
@@ -62,11 +67,11 @@ def _read_pt(path: Path, spec: TensorSpec) -> torch.Tensor:
     is_large = size > count * _WIDEST_ITEM + _LARGEST_HEADER
     with path.open("rb") as file:
         start = file.read(_LONGEST_HEAD)
-    if dtype in CLASSIC_DTYPES and _LEAST_MAPPED <= count * dtype.itemsize < size:
+    if dtype in CLASSIC_DTYPES and LEAST_MAPPED <= count * dtype.itemsize < size:
         head = file_head(dtype, spec.shape)
         if start.startswith(head) and size == len(head) + count * dtype.itemsize:
-            return map_tensor(path, len(head), dtype, spec.shape)
-    mapped = is_large or (size >= _LEAST_MAPPED and start.startswith(_ZIP_SIGNATURE))
+            return _mapped(path, len(head), dtype, spec.shape)
+    mapped = is_large or (size >= LEAST_MAPPED and start.startswith(_ZIP_SIGNATURE))
     tensor = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped).detach()
     _check_shape(tuple(tensor.shape), spec)
     return tensor.clone() if is_large else tensor

@@ -19,7 +19,7 @@ from checker.dump.gradients import argument_slots
 from checker.dump.model import Call, TensorSpec, tensor_specs
 from checker.errors import InputError
 from checker.inputs.arguments import build_arguments, recorded_forms
-from checker.inputs.files import load_tensor
+from checker.inputs.files import load_shared, load_tensor
 from checker.inputs.layouts import with_strides_like
 from checker.inputs.synthesis import synthesise
 from checker.judge.mixed_precision import implicit_cast, promoted_by_scalar
@@ -134,6 +134,8 @@ def _with_arguments(trial: Trial, arguments: Arguments) -> Trial:
 def read_real(case: Case, spec: TensorSpec) -> torch.Tensor:
     if 0 in spec.shape:
         return synthesise(spec, (0,))
+    if case.regions and spec.data_name in case.regions:
+        return load_shared(case.regions[spec.data_name], spec)
     try:
         return load_tensor(case.folder, spec)
     except InputError as error:

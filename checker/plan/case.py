@@ -9,6 +9,7 @@ from bench_functions.traits import Trait, has_trait
 from checker.dump.dtypes import ITEM_SIZES
 from checker.dump.files import tensor_stamps
 from checker.dump.model import Call, TensorSpec, Value, tensor_specs
+from checker.dump.shared_memory import Region
 from checker.plan.collectives import Exchange
 
 _SMALL_COST = 1e6
@@ -30,6 +31,7 @@ class Case:
     calls: int = 1  # that were merged into it
     # Each input at the narrowest range among them, where that differs enough from the widest to be tried too.
     narrowest: list[TensorSpec] | None = None
+    regions: dict[str, Region] | None = None  # by their names: the tensors that are in memory, and not in files
     in_blocks: bool = False  # its results are scored block by block, and the bench never holds them whole
 
     @property

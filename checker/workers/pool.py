@@ -70,9 +70,15 @@ def _useful_threads(cost: float) -> int:
 class WorkerPool:
     """Warm workers. Use it as a context manager; any number of threads may run tasks on it."""
 
-    def __init__(self, workers: int | None = None, ray: str | None = None, max_memory: float | None = None) -> None:
+    def __init__(
+        self,
+        workers: int | None = None,
+        ray: str | None = None,
+        max_memory: float | None = None,
+        cores: int | None = None,
+    ) -> None:
         require_supported_torch()
-        self._cores = usable_cores()
+        self._cores = cores or usable_cores()
         self._cluster = _join(ray, workers) if ray else None
         memory = self._cluster.memory if self._cluster else usable_memory()
         self._memory = int(max_memory * GIB if max_memory else memory * _MEMORY_SHARE)
@@ -224,7 +230,7 @@ class WorkerPool:
         even = max(1, self._cores // min(slots, self._busy + len(job.waiting)))
         if self._cluster or key == _SPARE:
             return even, 0
-        share = 1.0 if work.is_huge else work.cost / max(job.cost, work.cost, 1.0)
+        share = 1.0 if work.is_huge else work.cost / max(sum(other.cost for other in self._jobs), work.cost, 1.0)
         useful = min(int(share * self._cores), _useful_threads(work.cost))
         if useful <= even:
             return even, 0
@@ -251,10 +257,7 @@ class WorkerPool:
             started, stop = time.monotonic(), partial(self._is_stopped, job)
             for index, run in work.parts:
                 try:
-                    if self._cluster:
-                        result = self._cluster.run(key[0], run, stop)
-                    else:
-                        result = run(slot, threads, stop)
+                    result = self._cluster.run(key[0], run, stop) if self._cluster else run(slot, threads, stop)
                 except Exception as error:
                     result = error
                 job.results.put((index, result))

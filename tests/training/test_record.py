@@ -135,13 +135,9 @@ def test_check_keeps_only_failures_and_bounds_what_it_holds(tmp_path, monkeypatc
     monkeypatch.setattr(checking, "BATCH_CALLS", 4)
     model = nn.Sequential(*(layer for _ in range(5) for layer in (nn.Linear(16, 16), nn.Tanh())), nn.Sigmoid())
     x = torch.randn(8, 16)
-    files = []
-    judge = checking.Checks.judge
-    monkeypatch.setattr(
-        checking.Checks,
-        "judge",
-        lambda *args: (files.append(len([*tmp_path.rglob(".checking*/*/*")])), judge(*args))[1],
-    )
+    batches = []
+    submit = checking.Checks.submit
+    monkeypatch.setattr(checking.Checks, "submit", lambda *args: (batches.append(len(args[1])), submit(*args))[1])
     with checker.record(tmp_path, model, check=True, workers=1, max_held=11_000 / 2**30) as recording, WrongTanh():
         model(x).sum().backward()
 
@@ -159,8 +155,7 @@ def test_check_keeps_only_failures_and_bounds_what_it_holds(tmp_path, monkeypatc
     specs = tensor_specs(tuple((c.args, c.outputs, c.grad_outputs, c.leaf_gradients) for c in kept))
     assert {path.name for path in tmp_path.glob("step0/**/*.pt")} == {spec.data_name for spec in specs} - {None}
     assert sum(call.args[0].data_name is not None for call in kept) == 1 + checking.KEPT_PER_API
-    assert len(files) == 3
-    assert not list(tmp_path.glob(".checking*"))
+    assert batches == [4, 4, 4]
 
     summary = json.loads((tmp_path / "results/summary.json").read_text())
     assert (summary["exit_status"], summary["calls"]) == (1, 12)

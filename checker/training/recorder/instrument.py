@@ -5,6 +5,9 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from checker.dump.shared_memory import Lease, Region, SharedMemory
 from checker.frameworks.base import Framework
 
 LEAF_NUMBERS = 2**63  # the sequence numbers of leaves' nodes lie above this
@@ -81,6 +84,16 @@ class Instrument(ABC):
     @abstractmethod
     def save(self, values: Any, path: str) -> None:
         """Takes a tensor, a copy or a NumPy array."""
+
+    def share(self, tensor: Any, memory: SharedMemory) -> Lease:
+        """Copies the present values of a tensor or a NumPy array."""
+        array = tensor if isinstance(tensor, np.ndarray) else self.framework.to_numpy(tensor)
+        flat = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1)
+        return memory.put(flat.view(np.uint8).data, array.dtype.name)
+
+    def shared_values(self, region: Region, shape: Sequence[int]) -> Any:
+        """What `share` copied, for `save`."""
+        return np.frombuffer(region.read(), region.dtype).reshape(shape)
 
     def reference(self, tensor: Any) -> Callable[[], Any] | None:
         """Stands in for a weak reference, for a tensor that must not have one."""

@@ -49,7 +49,7 @@ class Keeper:
             self._take(entry, tensor)
 
     def _take(self, entry: TensorEntry, tensor: Any) -> None:
-        _save(self.instrument, entry, tensor, self.writer)
+        save_values(self.instrument, entry, tensor, self.writer)
 
     def _share(self, entry: TensorEntry, twin: TensorEntry) -> bool:
         """As a hard link, since msprobe takes a tensor's name from its file's."""
@@ -113,7 +113,7 @@ def finish_statistics(instrument: Instrument, records: list[EncodedRecord]) -> N
         entry.finish(statistics)
 
 
-def _save(instrument: Instrument, entry: TensorEntry, values: Any, writer: DumpWriter) -> None:
+def save_values(instrument: Instrument, entry: TensorEntry, values: Any, writer: DumpWriter) -> None:
     name = file_name(entry.slot, instrument.suffix)
     path = f"{writer.tensor_folder}/{name}"
     try:
@@ -127,7 +127,7 @@ def save_copies(instrument: Instrument, record: EncodedRecord, writer: DumpWrite
     with instrument.unobserved():
         for entry in record.tensors:
             if entry.copy_of_values is not None:
-                _save(instrument, entry, entry.copy_of_values, writer)
+                save_values(instrument, entry, entry.copy_of_values, writer)
                 entry.copy_of_values = None
 
 

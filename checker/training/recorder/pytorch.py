@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from checker.dump.shared_memory import Lease, Region, SharedMemory
 from checker.frameworks.pytorch import has_values, local, memory_of, npu_format
 from checker.frameworks.torch_files import CLASSIC_DTYPES, file_head
 from checker.training.recorder.instrument import GradientEdge, newest
@@ -95,14 +96,23 @@ class PyTorchInstrument(Interceptor):
         return tensor.detach().to("cpu" if to_host else tensor.device, copy=True, memory_format=torch.contiguous_format)
 
     def save(self, values: Any, path: str) -> None:
-        tensor = torch.from_numpy(values.copy()) if isinstance(values, np.ndarray) else values.detach()
-        tensor = tensor.cpu().resolve_conj().resolve_neg().contiguous()
+        tensor = _on_host(values)
         with open(path, "wb") as file:
             if tensor.dtype in CLASSIC_DTYPES and tensor.numel():
                 file.write(file_head(tensor.dtype, tuple(tensor.shape)))
                 file.write(memory_of(tensor))
             else:
                 torch.save(tensor.clone(), file)
+
+    def share(self, tensor: Any, memory: SharedMemory) -> Lease:
+        tensor = _on_host(tensor)
+        return memory.put(memory_of(tensor) if tensor.numel() else memoryview(b""), self.framework.dtype_name(tensor))
+
+    def shared_values(self, region: Region, shape: Sequence[int]) -> torch.Tensor:
+        dtype = getattr(torch, region.dtype)
+        if not region.nbytes:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.frombuffer(region.read(), dtype=dtype).view(shape)
 
     def reference(self, tensor: torch.Tensor) -> Callable[[], Any] | None:
         # `Module.to` and `load_state_dict` may swap a parameter, which fails if it has a weak reference.
@@ -203,6 +213,12 @@ def _covers(view: torch.Tensor, base: torch.Tensor) -> bool:
     if not _is_plain(view) or view.is_conj() or view.is_neg():
         return False
     return view.numel() == base.numel() and view.dtype == base.dtype and 0 not in view.stride()
+
+
+def _on_host(values: Any) -> torch.Tensor:
+    """Of a tensor or a NumPy array, with its elements in their order in memory."""
+    tensor = torch.from_numpy(values.copy()) if isinstance(values, np.ndarray) else values.detach()
+    return tensor.cpu().resolve_conj().resolve_neg().contiguous()
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
