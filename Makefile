@@ -24,10 +24,12 @@ container: .venv/installed-dev .venv/torch-npu/installed
 bench: export PEER_PYTHON := $(if $(PEER),$(abspath .venv-peer/bin/python))
 
 bench: .venv/installed-dev $(PEER)
+ifndef WORK
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.injection
 	$(BIN)/python -m benchmarks.causes
-	$(BIN)/python -m benchmarks.speed $(WORK)
+endif
+	set -f; $(BIN)/python -m benchmarks.speed $(WORK)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,7 @@
-"""The least time a check could take: the imports, then each case once on the bench and once on the device."""
+"""The least time a check could take: the imports, then each case once on the bench and once on the device.
+
+A tensor dump needs no device.
+"""
 
 import time
 from contextlib import suppress
@@ -22,7 +25,9 @@ class KernelSeconds(Task):
         with suppress(Exception):  # a call that cannot run costs nothing
             trial = next(trials_of(session))[0]
             started = time.monotonic()
-            Replay(session, compare_with(session, trial)).launch_unjudged()
+            comparison = compare_with(session, trial)
+            if self.case.replay:
+                Replay(session, comparison).launch_unjudged()
             return time.monotonic() - started
         return 0.0
 

@@ -1,5 +1,10 @@
-"""Whole-process time and memory, side by side with msprobe: `python -m benchmarks.speed [WORK ...]`."""
+"""Whole-process time and memory, side by side with msprobe: `python -m benchmarks.speed [WORK ...]`.
 
+WORK is the name of a row, or a glob such as `wide-*`. msprobe runs if PEER_PYTHON names a Python that has it.
+"""
+
+import argparse
+import fnmatch
 import gzip
 import json
 import os
@@ -15,12 +20,14 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.corpus import DUMPS, PEER_RUNNER, print_table
+from benchmarks.corpus import DUMPS, PEER_RUNNER, WIDE_STEP, print_table
 from benchmarks.floor import floor_seconds
+from benchmarks.huge import HUGE, write_dump
 from benchmarks.service import round_trip
 from tests.service.servers import serving
 
 SCRATCH = tempfile.TemporaryDirectory(prefix="apicheck-bench-")
+WIDE = ("wide-tensor", "wide-statistics")
 APICHECK = [sys.executable, "-m", "checker"]
 
 
@@ -28,6 +35,7 @@ APICHECK = [sys.executable, "-m", "checker"]
 class Usage:
     seconds: float
     gigabytes: float  # the peak of the proportional set sizes of all its processes together
+    printed: str = ""
 
 
 def measured(command: list[object]) -> Usage:
@@ -45,10 +53,11 @@ def measured(command: list[object]) -> Usage:
         threading.Thread(target=watch).start()
         status, seconds = process.wait(), time.monotonic() - started
         finished.set()
+        log.seek(0)
+        printed = log.read().decode()[-2000:]
         if status not in (0, 1):
-            log.seek(0)
-            raise SystemExit(log.read().decode()[-2000:])
-    return Usage(seconds, peak / 1e9)
+            raise SystemExit(printed)
+    return Usage(seconds, peak / 1e9, printed)
 
 
 def new_folder() -> Path:
@@ -62,6 +71,11 @@ def dump_file(name: str) -> Path:
         return _repeated(dump_file("ms-llama-stats"), 1_000_000)
     if name in ("large-shapes", "experts"):
         measured([sys.executable, "-m", "benchmarks.models", name, folder := new_folder()])
+    elif name in HUGE:
+        write_dump(HUGE[name](), folder := new_folder())
+    elif name in WIDE:
+        measured([sys.executable, WIDE_STEP, folder := new_folder(), name.removeprefix("wide-")])
+        os.sync()  # or the disk would still be busy with it
     return next(folder.rglob("dump.json*"))
 
 
@@ -96,6 +110,12 @@ def service_job(name: str) -> Usage:
         return Usage(round_trip(server, dump_file(name)), 0.0)
 
 
+def wide_step(mode: str) -> Usage:
+    """The step's own time, without the imports and the making of its weights."""
+    usage = measured([sys.executable, WIDE_STEP, new_folder(), mode])
+    return Usage(float(usage.printed.split()[-1]), usage.gigabytes)
+
+
 # Name: the dump, how it is run, and whether msprobe runs it too.
 WORK: dict[str, tuple[str, Callable[[str], Usage], bool]] = {
     **{
@@ -106,6 +126,7 @@ WORK: dict[str, tuple[str, Callable[[str], Usage], bool]] = {
             "pt-gpt2-stats",
             "large-shapes",
             "experts",
+            *WIDE,
             "ms-cnn-stats",
         )
     },
@@ -114,17 +135,28 @@ WORK: dict[str, tuple[str, Callable[[str], Usage], bool]] = {
         f"{name}:no-merge": (name, lambda name: command_line(name, "--no-merge"), True)
         for name in ("ms-llama-stats", "ms-llama-stats-fp16", "large-shapes")
     },
+    "wide-step": ("plain", wide_step, False),
+    "wide-step:check": ("check", wide_step, False),
     "million-records": ("million-records", command_line, False),
 }
-ONLY_BY_NAME = {"pt-llama-gpu-stats": ("pt-llama-gpu-stats", command_line, False)}  # many minutes on a CPU
+# These take minutes on a CPU.
+ONLY_BY_NAME = {name: (name, command_line, False) for name in ("pt-llama-gpu-stats", *HUGE)}
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Rows: {', '.join(WORK | ONLY_BY_NAME)}")
+    parser.add_argument("work", nargs="*")
+    parser.add_argument("--no-floor", action="store_true", help="leave out the floors, each of which is another run")
+    options = parser.parse_args()
+    labels = [] if options.work else list(WORK) if DUMPS.is_dir() else ["large-shapes", "experts"]
+    for glob in options.work:
+        labels += fnmatch.filter(WORK | ONLY_BY_NAME, glob) or parser.error(f"no row is called {glob}; see --help")
+
     rows = [["`apicheck --help`", f"{measured([*APICHECK, '--help']).seconds:.2f} s", *[""] * 5]]
-    for label in sys.argv[1:] or (WORK if DUMPS.is_dir() else ["large-shapes", "experts"]):
+    for label in labels:
         name, run, with_peer = (WORK | ONLY_BY_NAME)[label]
         ours, theirs = run(name), peer(name) if with_peer else None
-        has_floor = with_peer and run is not service_job
+        has_floor = with_peer and run is not service_job and not options.no_floor
         floor = f"{floor_seconds(dump_file(name), merge='no-merge' not in label):.1f} s" if has_floor else ""
         cells = [f"{theirs.seconds:.1f} s", f"{theirs.seconds / ours.seconds:.1f}x"] if theirs else ["", ""]
         memory = [f"{usage.gigabytes:.2f} GB" if usage and ours.gigabytes else "" for usage in (ours, theirs)]
