@@ -10,7 +10,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import psutil
@@ -71,28 +72,21 @@ def _left_running(plan: Launch) -> int:
 
 def _run(command: Sequence[str], environment: Mapping[str, str]) -> int:
     """The command shares our process group, terminal and files. Its exit status is given as a shell gives it."""
-    awaited = _FORWARDED | {signal.SIGCHLD}
-    users_mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    libc = ctypes.CDLL(None)
+    # SIGKILL is the one signal that cannot be passed on.
+    end_with_us = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL)
+    with _witness() as witness, ExitStack() as handlers:
+        try:
+            process = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=end_with_us)
+        except OSError as error:
+            raise OptionError(f"cannot run {command[0]}: {error.strerror}") from error
 
-    def prepare() -> None:
-        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # the one signal that cannot be passed on
-        signal.pthread_sigmask(signal.SIG_SETMASK, users_mask)
+        def forward(number: int, _: object) -> None:
+            if not _also_got(witness, number):
+                process.send_signal(number)
 
-    try:
-        with _witness() as witness:
-            try:
-                process = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare)
-            except OSError as error:
-                raise OptionError(f"cannot run {command[0]}: {error.strerror}") from error
-            while process.poll() is None:
-                received = signal.sigtimedwait(awaited, 1)
-                if received and received.si_signo != signal.SIGCHLD and not _also_got(witness, received.si_signo):
-                    process.send_signal(received.si_signo)
-        while signal.sigtimedwait(_FORWARDED, 0):  # it has ended the command, and must not end us too
-            pass
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, users_mask)
+        for number in _FORWARDED:
+            handlers.callback(signal.signal, number, signal.signal(number, forward))
+        process.wait()
     return process.returncode if process.returncode >= 0 else 128 - process.returncode
 
 
@@ -102,6 +96,7 @@ def _witness() -> Iterator[socket.socket]:
     ours, theirs = socket.socketpair()
     if not (process := os.fork()):
         try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
             ours.close()
             while asked := theirs.recv(1):
                 theirs.send(b"y" if signal.sigtimedwait(list(asked), _TOGETHER_SECONDS) else b"n")

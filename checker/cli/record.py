@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from checker.cli.launching import launch
-from checker.errors import OptionError
+from checker.errors import OptionError, OutputError
 from checker.reports.folder import output_errors
 from checker.training.record import TASKS
 
@@ -36,9 +36,18 @@ def execute(args: argparse.Namespace) -> int:
     if args.command_line:
         with output_errors(args.out):
             args.out.mkdir(parents=True, exist_ok=True)
+    _refuse_taken_steps(args)
     options = {name: getattr(args, name) for name in _AS_GIVEN}
     options |= {"path": str(args.out.absolute()), "references": list(map(os.path.abspath, args.reference or ()))}
     return launch("record", {name: value for name, value in options.items() if value}, args, "nothing was recorded")
+
+
+def _refuse_taken_steps(args: argparse.Namespace) -> None:
+    """The command would find this out too, but only once it has loaded its model."""
+    for step in args.steps or ():
+        for rank in args.ranks or ("*",):
+            if taken := next(args.out.glob(f"step{step}/rank{rank}"), None):
+                raise OutputError(f"{taken} holds an earlier dump; record into another folder")
 
 
 def _numbers(text: str) -> list[int]:

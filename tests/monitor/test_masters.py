@@ -137,3 +137,12 @@ def test_without_an_optimizer_the_caller_may_end_the_steps(tmp_path):
                 model(batch(step, micro)).sum().backward()
             monitor.step()
     assert passes(monitor) == [(0, 0), (0, 1), (1, 0), (1, 1)]
+
+
+def test_a_whole_graph_compiles_and_its_weights_are_watched(tmp_path):
+    model = network()
+    optimizer, compiled = torch.optim.SGD(model.parameters()), torch.compile(model, fullgraph=True, backend="eager")
+    with Monitor(model, optimizer, out=tmp_path) as monitor, pytest.warns(match="fullgraph=True"):
+        compiled(batch(0)).sum().backward()
+        optimizer.step()
+    check(table(monitor.folder, "grad_reduced")["1.bias", 0, None], model[1].bias.grad)

@@ -51,9 +51,14 @@ class _LaunchedRecording(Recording):
         elif self.run:
             self._launch.tell(Stage.FINISHED, f"the results are in {self.run.folder}", summarise(self.run).exit_status)
         else:
-            self._launch.tell(Stage.FINISHED, f"the dump is in {self.path}; `apicheck run` checks it")
+            self._launch.tell(Stage.FINISHED, f"{self._written()} in {self.path}; check with `apicheck run`")
         if self.dumps and self._step <= self._last_step < math.inf:
             self._launch.tell(Stage.FINISHED, f"the training ended before step {self._last_step}")
+
+    def _written(self) -> str:
+        """Without `--steps`, the numbers go on from what the folder holds."""
+        first, last = (dump.parent.parent.name for dump in (self.dumps[0], self.dumps[-1]))
+        return f"{first} is" if first == last else f"{len(self.dumps)} steps from {first} to {last} are"
 
     def _after_update(self) -> bool:
         with self._launch.telling_errors():

@@ -61,6 +61,10 @@ class Loop(ABC):
     def is_compiling(self) -> bool:
         return False
 
+    def whole_graph_test(self) -> Callable[[], bool]:
+        """A function that tells whether a compiler is reading it that allows no call of Python."""
+        return bool
+
     def in_data_loader(self) -> bool:
         return False
 

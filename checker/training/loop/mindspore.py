@@ -24,7 +24,7 @@ class MindSporeLoop(Loop):
 
     def __init__(self, framework: Framework) -> None:
         super().__init__(framework)
-        self._is_in_graph = False  # compiled code is running, if perhaps uncompiled
+        self._graph_watchers: set[Updates] = set()  # those under which compiled code is running, if uncompiled
         self._called_by_python: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers that no graph holds
         self._witnesses: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
@@ -57,7 +57,7 @@ class MindSporeLoop(Loop):
 
     def watch_updates(self, hooks: ExitStack, updates: Updates) -> None:
         def update(call: Callable[[], Any], optimizer: Any) -> Any:
-            if not self._is_in_graph:
+            if not self._graph_watchers:
                 self._called_by_python.add(optimizer)
             return updates.around(optimizer, call)
 
@@ -76,11 +76,11 @@ class MindSporeLoop(Loop):
 
         def watched(call: Callable[[], Any]) -> Any:
             before = [(optimizer, self._progress(optimizer)) for optimizer in optimizers]
-            self._is_in_graph = True
+            self._graph_watchers.add(updates)
             try:
                 result = call()
             finally:
-                self._is_in_graph = False
+                self._graph_watchers.discard(updates)
             for optimizer, progress in before:
                 if self._progress(optimizer) != progress:
                     updates.updated(optimizer)
@@ -88,7 +88,7 @@ class MindSporeLoop(Loop):
 
         def run(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             is_needless = all(optimizer in self._called_by_python for optimizer in optimizers)
-            if is_needless or thread.unobserved or self._is_in_graph or self.is_differentiating():
+            if is_needless or thread.unobserved or updates in self._graph_watchers or self.is_differentiating():
                 return call(*args, **kwargs)
             return updates.around(None, partial(watched, partial(call, *args, **kwargs)))
 
@@ -107,13 +107,17 @@ class MindSporeLoop(Loop):
             return [self.framework.to_numpy(one).tobytes() for one in self._witnesses[optimizer]]
 
     def before_compiled_code(self, patches: Patches, notify: Callable[[], None]) -> None:
-        def call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            notify()
-            now = jit_module._JitExecutor.__call__
-            return (original if now is waiting else now)(*args, **kwargs)
+        executor_type, is_waiting = jit_module._JitExecutor, True
 
-        wrap(patches, jit_module._JitExecutor, "__call__", call)
-        waiting = jit_module._JitExecutor.__call__
+        def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal is_waiting
+            if not is_waiting:  # another's wrapper has kept this one in place
+                return original(*args, **kwargs)
+            is_waiting = False
+            notify()
+            return executor_type.__call__(*args, **kwargs)  # as whatever has begun now wants it
+
+        wrap(patches, executor_type, "__call__", call)
 
 
 def _around_calls(hooks: ExitStack, kinds: Iterable[type], around: Callable[[Callable[[], Any], Any], Any]) -> None:

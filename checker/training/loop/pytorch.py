@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -51,6 +52,14 @@ def runs_hooks(optimizer: Any) -> bool:
     return "_optimizer_step_post_hooks" in members and members.keys().isdisjoint(("optimizer", "_optimizer"))
 
 
+def _forbids_breaks() -> bool:
+    """torch.compile runs this while it reads a function."""
+    tracing = getattr(sys.modules["torch._dynamo.symbolic_convert"].tls, "current_tx", None)
+    if is_whole := tracing is not None and tracing.one_graph:
+        warnings.warn("apicheck cannot watch modules inside torch.compile(fullgraph=True)", stacklevel=1)
+    return is_whole
+
+
 class PyTorchLoop(Loop):
     def __init__(self, framework: Framework) -> None:
         super().__init__(framework)
@@ -59,6 +68,12 @@ class PyTorchLoop(Loop):
         self.optimizer_types = (self._optim.Optimizer,)
         if framework.name == "pytorch":
             self.is_compiling = self._torch.compiler.is_compiling  # type: ignore[method-assign]
+
+    def whole_graph_test(self) -> Callable[[], bool]:
+        if self.framework.name != "pytorch":
+            return bool
+        forbids_breaks, is_compiling = self._torch.compiler.assume_constant_result(_forbids_breaks), self.is_compiling
+        return lambda: is_compiling() and forbids_breaks()
 
     def in_data_loader(self) -> bool:
         worker = sys.modules.get(f"{self._torch.__name__}.utils.data._utils.worker")

@@ -1,18 +1,21 @@
 """Ends a step when the optimizer has updated the weights, or has skipped that."""
 
 import dis
+import gc
 import itertools
 import sys
 import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from types import CodeType
 from typing import Any
 
 from checker.training.loop.base import Loop, Trap
 from checker.training.patches import Patches
+
+_open: list["Steps"] = []  # a recording and a monitor may follow one loop
 
 
 class Steps:
@@ -38,15 +41,17 @@ class Steps:
         self._owner: threading.Thread | None = threading.current_thread()
         self._hooks, self._wrappers, self._graphs = ExitStack(), ExitStack(), Patches()
         self._trap: Trap | None = None
+        _open.append(self)
         loop.watch_updates(self._hooks, self)
-        self._follow(optimizers if optimizers is not None else loop.optimizers())
+        self._follow(optimizers if optimizers is not None else self._find())
         if not self._is_fixed:  # a trainer makes its optimizer late
-            self._trap = Trap(loop, lambda _: self._follow(loop.optimizers()))
+            self._trap = Trap(loop, lambda _: self._follow(self._find()))
 
     def close(self) -> None:
         self._owner = None
         self._remove_trap()
-        self._graphs.restore()
+        with _graphs_unwatched():
+            _open.remove(self)
         self._wrappers.close()
         self._hooks.close()
 
@@ -86,7 +91,7 @@ class Steps:
         self._remove_trap()
         self.is_between_steps = False
         if not all(self._driven_by([optimizer]) for optimizer in optimizers):
-            self._follow([*self._loop.optimizers(), *optimizers])
+            self._follow([*self._find(), *optimizers])
         driven = [weakref.ref(optimizer) for optimizer in self._driven_by(optimizers)]
         is_again = any(optimizer in self._updated for optimizer in driven)
         self._updated += driven
@@ -102,27 +107,23 @@ class Steps:
     def _on_next_call(self, _: Any) -> None:
         self.is_between_steps = False
 
+    def _find(self) -> list[Any]:
+        found = [weakref.ref(optimizer) for optimizer in self._loop.optimizers()]
+        if len(found) > 1:  # one that is garbage would be waited for
+            gc.collect()
+        return [optimizer for reference in found if (optimizer := reference()) is not None]
+
     def _follow(self, optimizers: Sequence[Any]) -> None:
-        self._optimizers = weakref.WeakSet(optimizers)
+        with _graphs_unwatched():
+            self._optimizers = weakref.WeakSet(optimizers)
         self._wrappers.close()
         self._loop.watch_wrappers(self._wrappers, self, optimizers)
-        self._graphs.restore()
-        self._watch_graphs()
-
-    def _watch_graphs(self) -> None:
-        self._graphs = Patches()
-        if self._owner:
-            self._loop.watch_compiled(self._graphs, self, self._optimizers)
 
     def _end(self, is_model_called: bool = False) -> None:
         self._updated, self.is_between_steps = [], not is_model_called
         self.count += 1
-        # A recorded step replaces the same functions. Ours stay outermost, so that no step ends inside one of its own.
-        self._graphs.restore()
-        try:
+        with _graphs_unwatched():
             is_watched = self._end_step()
-        finally:
-            self._watch_graphs()
         if is_watched and self.is_between_steps:
             self._trap = Trap(self._loop, self._on_next_call, self._is_own_call)
 
@@ -130,6 +131,21 @@ class Steps:
         if self._trap:
             self._trap.remove()
             self._trap = None
+
+
+@contextmanager
+def _graphs_unwatched() -> Iterator[None]:
+    """A recorded step replaces the same functions. Ours stay outermost, so that no step ends inside one of its own."""
+    for steps in reversed(_open):
+        steps._graphs.restore()
+    try:
+        yield
+    finally:
+        for steps in reversed(_open):  # this block may lie inside another
+            steps._graphs.restore()
+        for steps in _open:
+            steps._graphs = Patches()
+            steps._loop.watch_compiled(steps._graphs, steps, steps._optimizers)
 
 
 def caller_ends_steps(owner: object) -> bool:

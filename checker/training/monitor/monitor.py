@@ -126,6 +126,8 @@ class Monitor:
         """Why this rank has written no rows, if it was meant to."""
         if self._has_rows or not self._config.is_on or not self._is_listed(self._config):
             return None
+        if self._config.targets and self._job.framework.rank() is not None:  # they may lie in other pipeline stages
+            return None
         if not self._has_attached:
             return f"no step up to {self.current_step} is selected"
         if self._job.framework.name == "mindspore" and not self._opens_compiled:
