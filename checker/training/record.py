@@ -4,7 +4,7 @@ import math
 import os
 import shutil
 import warnings
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -118,7 +118,7 @@ class Recording:
                 self._checks.start()
             self._begin_step()
             if self._follows_optimizer:
-                self._updates = Steps(loop_of(self._framework), self._after_update)
+                self._updates = Steps(loop_of(self._framework), self._after_update, models=self._trained_models())
         except BaseException:
             self._end_step()
             self._finish_checks()
@@ -144,6 +144,12 @@ class Recording:
         self._close(is_raising=kind is not None)
         if not self.dumps and kind is None and self._is_selected_rank():
             warnings.warn(f"nothing was recorded: {self._why_nothing()}", stacklevel=2)
+
+    def _trained_models(self) -> Sequence[Any]:
+        """Those whose optimizers end the steps."""
+        if self._models is None:
+            return ()
+        return self._models if isinstance(self._models, (list, tuple)) else [self._models]
 
     def _after_update(self) -> bool:
         """Returns whether the step that begins is recorded."""

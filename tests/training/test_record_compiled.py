@@ -156,8 +156,9 @@ def test_a_cell_in_half_precision_overrides_the_dtype_that_is_asked_for(tmp_path
 def test_compiled_steps_go_on_as_before_after_a_recorded_one(tmp_path):
     def trained(recorded_step):
         weight = ms.Parameter(ms.Tensor([1.0, 2.0]), name=f"weight{recorded_step}")
-        optimizer = nn.Adam([weight], 0.1)
-        with checker.record(tmp_path, framework="mindspore", steps=recorded_step):
+        model, optimizer = nn.Cell(), nn.Adam([weight], 0.1)
+        model.weight = weight
+        with checker.record(tmp_path, model, steps=recorded_step):
             for step in range(4):
                 optimizer((ms.Tensor([1.0 + step, -2.0]),))
         return [*weight.asnumpy(), optimizer.beta1_power.item()]

@@ -63,6 +63,14 @@ def test_an_optimizer_that_never_updates_holds_no_step_up(tmp_path, model):
     assert not idle.state
 
 
+def test_only_the_optimizer_of_the_given_model_ends_steps(tmp_path, model):
+    critic, optimizer = nn.Linear(2, 1), sgd(model)
+    critics = sgd(critic)
+    with record(tmp_path, model, steps=range(9)):
+        train(model, optimizer, after=lambda: train(critic, critics, steps=2), steps=2)
+    assert batches(tmp_path) == {0: [1], 1: [2], 2: []}
+
+
 def test_an_update_that_the_scaler_skips_ends_a_step(tmp_path, model):
     optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu")
     with record(tmp_path, model, steps=range(9)):

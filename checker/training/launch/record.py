@@ -1,6 +1,7 @@
 """`apicheck record`, inside the command."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -59,6 +60,9 @@ class _LaunchedRecording(Recording):
         """Without `--steps`, the numbers go on from what the folder holds."""
         first, last = (dump.parent.parent.name for dump in (self.dumps[0], self.dumps[-1]))
         return f"{first} is" if first == last else f"{len(self.dumps)} steps from {first} to {last} are"
+
+    def _trained_models(self) -> Sequence[Any]:
+        return ()  # the command may go on to train another
 
     def _after_update(self) -> bool:
         with self._launch.telling_errors():

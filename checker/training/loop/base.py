@@ -152,6 +152,11 @@ class Loop(ABC):
             by_model.setdefault(id(self.unwrapped(root)), root)
         return list(by_model.values()) or ([] if called is None else [called])
 
+    def those_updating(self, models: Sequence[Any], optimizers: Sequence[Any]) -> list[Any]:
+        weights = (weight for model in models for _, weight in self.framework.named_parameters(model))
+        masters = {id(self.master_of(weight)) for weight in weights}
+        return [one for one in optimizers if not masters.isdisjoint(map(id, self.parameters_of(one)))]
+
     def master_of(self, weight: Any) -> Any:
         return weight
 

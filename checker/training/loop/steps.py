@@ -23,6 +23,7 @@ class Steps:
 
     end_step: returns whether `is_between_steps` is wanted of the step that begins.
     optimizers: only these count. By default all of this process do.
+    models: if some optimizers are known to update these, only those count.
     """
 
     def __init__(
@@ -30,13 +31,16 @@ class Steps:
         loop: Loop,
         end_step: Callable[[], bool | None],
         optimizers: Sequence[Any] | None = None,
+        models: Sequence[Any] = (),
     ) -> None:
         self.count = 0  # of the steps that have ended
         self.is_between_steps = False  # no model has been called since the last step ended
-        self._loop, self._end_step = loop, end_step
+        self._loop, self._end_step, self._models = loop, end_step, models
         self._is_fixed = optimizers is not None
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._updated: list[Any] = []  # in this step
+        self._of_models: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._idle: weakref.WeakSet[Any] = weakref.WeakSet()  # were waited for in vain
+        self._updated: weakref.WeakSet[Any] = weakref.WeakSet()  # in this step
         self._inside: list[Any] | None = None  # those that have updated within the wrapper that is running
         self._owner: threading.Thread | None = threading.current_thread()
         self._hooks, self._wrappers, self._graphs = ExitStack(), ExitStack(), Patches()
@@ -64,7 +68,7 @@ class Steps:
             self._after_update([optimizer])
 
     def around(self, optimizer: Any, update: Callable[[], Any]) -> Any:
-        """`optimizer` is None for code that may or may not update."""
+        """`optimizer` is None for code that is a whole step if it updates, such as a graph."""
         if self._inside is not None or not self._counts(optimizer):
             result = update()
             if optimizer is not None:
@@ -76,7 +80,7 @@ class Steps:
         finally:
             self._inside = None
         if inside:
-            self._after_update(inside)
+            self._after_update(inside, is_whole_step=optimizer is None)
         return result
 
     def _counts(self, optimizer: Any) -> bool:
@@ -87,16 +91,21 @@ class Steps:
     def _driven_by(self, wrappers: Sequence[Any]) -> list[Any]:
         return [one for one in self._optimizers if any(self._loop.drives(wrapper, one) for wrapper in wrappers)]
 
-    def _after_update(self, optimizers: Sequence[Any]) -> None:
+    def _after_update(self, optimizers: Sequence[Any], is_whole_step: bool = False) -> None:
+        if not all(self._driven_by([optimizer]) for optimizer in optimizers):
+            self._remove_trap()
+            self._follow([*self._find(), *optimizers])
+        counted, driven = set(self._of_models or self._optimizers), self._driven_by(optimizers)
+        if counted.isdisjoint(driven):
+            return
         self._remove_trap()
         self.is_between_steps = False
-        if not all(self._driven_by([optimizer]) for optimizer in optimizers):
-            self._follow([*self._find(), *optimizers])
-        driven = [weakref.ref(optimizer) for optimizer in self._driven_by(optimizers)]
         is_again = any(optimizer in self._updated for optimizer in driven)
-        self._updated += driven
-        others_wait = any(weakref.ref(optimizer) not in self._updated for optimizer in self._optimizers)
-        if others_wait and not is_again:
+        self._updated.update(driven)
+        awaited = counted.difference(self._updated, self._idle)
+        if is_again:  # no call of a model has shown where the last step ended
+            self._idle.update(awaited)
+        if awaited and not is_again and not is_whole_step:
             self._trap = Trap(self._loop, lambda _: self._end(is_model_called=True), self._is_own_call)
         else:
             self._end()
@@ -116,11 +125,13 @@ class Steps:
     def _follow(self, optimizers: Sequence[Any]) -> None:
         with _graphs_unwatched():
             self._optimizers = weakref.WeakSet(optimizers)
+        self._of_models = weakref.WeakSet(self._loop.those_updating(self._models, optimizers))
         self._wrappers.close()
         self._loop.watch_wrappers(self._wrappers, self, optimizers)
 
     def _end(self, is_model_called: bool = False) -> None:
-        self._updated, self.is_between_steps = [], not is_model_called
+        self._updated.clear()
+        self.is_between_steps = not is_model_called
         self.count += 1
         with _graphs_unwatched():
             is_watched = self._end_step()

@@ -40,9 +40,7 @@ class MindSporeJob(TrainingJob):
         return list(self._weights)
 
     def adopt(self, optimizers: Sequence[Any]) -> None:
-        weights = {id(weight) for weight in self._weights.values()}
-        cells = [one for one in optimizers if self.framework.is_module(one)]
-        self.optimizers = [one for one in cells if not weights.isdisjoint(map(id, self.loop.parameters_of(one)))]
+        self.optimizers = self.loop.those_updating(self.chunks, list(filter(self.framework.is_module, optimizers)))
 
     def open_compiled_code(self) -> None:
         patches, is_open = Patches(), [True]
