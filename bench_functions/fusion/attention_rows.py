@@ -154,6 +154,13 @@ def _masks_that_keep(arguments: Arguments, generator: Generator) -> None:
         mask[..., :1] |= ~mask.any(-1, keepdim=True)
 
 
+def _cpu_flash(
+    query: Tensor, key: Tensor, value: Tensor, dropout_p: float = 0.0, is_causal: bool = False, **named: Any
+) -> Attention:
+    """What a compiled graph calls for torch's attention on the CPU."""
+    return torch_call(query, key, value, dropout_p=dropout_p, is_causal=is_causal, enable_gqa=True, **named)
+
+
 def _with_tensor_lengths(api: AttentionApi) -> Api:
     """Its sequences' ends are tensors on the host. Synthesised ones must rise to the number of tokens."""
     lengths = Arg(14, "actual_seq_qlen"), Arg(15, "actual_seq_kvlen")
@@ -186,6 +193,7 @@ _FUSED_INFER = _inference(_fused_infer, "logsumexp").derive(contiguous_only=True
 _INCREMENTAL = _inference(_incremental)
 _FUSION = AttentionApi(_fusion, _AND_DROPOUT_STATE).row()
 _TORCH = AttentionApi(torch_call).row().derive(constrain=_masks_that_keep, autocast=True)
+_CPU_FLASH = AttentionApi(_cpu_flash, ("output", "empty")).row().derive(contiguous_only=True)
 
 TABLES: dict[str, Table] = {
     "mindspore": {
@@ -197,6 +205,7 @@ TABLES: dict[str, Table] = {
     },
     "pytorch": {
         "Functional.scaled_dot_product_attention": _TORCH,
+        "Aten._scaled_dot_product_flash_attention_for_cpu": _CPU_FLASH,
         "NPU.npu_fusion_attention": _FUSION,
         "NPU.npu_fusion_attention_v2": _FUSION,
         "NPU.npu_fusion_attention_v3": _with_tensor_lengths(AttentionApi(_fusion, _AND_DROPOUT_STATE[:-1])),

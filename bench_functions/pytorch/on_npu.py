@@ -67,7 +67,7 @@ _NO_DOUBLE = "torch_npu gives float32 where float64 is asked for"
 _MASK = "torch_npu returns a bit mask, which is not judged, for the indices; TORCH_NPU_USE_COMPATIBLE_IMPL=1 gives them"
 _PADDING = "torch_npu keeps the padding in a packed sequence"
 _POOLS = """Functional.max_pool1d Functional.max_pool2d Functional.max_pool1d_with_indices
-    Functional.max_pool2d_with_indices Torch.max_pool1d_with_indices"""
+    Functional.max_pool2d_with_indices Torch.max_pool1d_with_indices Aten.max_pool2d_with_indices"""
 _TRAITS: list[tuple[str, Trait, str]] = [
     ("Tensor.double Tensor.float_power Torch.float_power", _single_for_double, _NO_DOUBLE),
     ("Tensor.to Tensor.type", _cast_to_double, _NO_DOUBLE),

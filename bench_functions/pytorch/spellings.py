@@ -14,9 +14,9 @@ from bench_functions.corrections import CORRECTED, corrected
 from bench_functions.pytorch import (
     OPERATORS,
     TORCH,
+    aten,
     batched,
     histograms,
-    indexing,
     layers,
     linalg,
     namesakes,
@@ -24,11 +24,6 @@ from bench_functions.pytorch import (
     recurrent,
 )
 from bench_functions.pytorch.on_npu import with_traits
-
-# Operators that libraries call through `torch.ops.aten`, where they have the signature of the function.
-_ATEN = """abs add addmm amax baddbmm bmm cat clamp clone convolution cos cumsum div embedding eq exp gather ge gt
-    index_put index_put_ index_select le log lt masked_fill matmul mean mm mul native_layer_norm ne neg permute pow relu
-    reshape rsqrt scatter_add select sigmoid sin sqrt squeeze stack sub sum t tanh transpose unsqueeze where"""
 
 
 def _bound(namespace: Any, rows: Table) -> Table:
@@ -116,7 +111,7 @@ _BY_PREFIX = {
     "Torch": _FUNCTIONS,
     "Tensor": _METHODS,
     "Functional": _bound(functional, nn.TABLE) | nn.TABLE,
-    "Aten": {name: _FUNCTIONS[name] for name in _ATEN.split()} | {"index": indexing.ATEN_INDEX},
+    "Aten": aten.table(_FUNCTIONS, _METHODS),
     "VF": {name: row for name, row in _FUNCTIONS.items() if name.startswith(("gru", "lstm", "rnn_"))},
 }
 TABLE = with_traits({f"{prefix}.{name}": row for prefix, rows in _BY_PREFIX.items() for name, row in rows.items()})

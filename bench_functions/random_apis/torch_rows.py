@@ -151,3 +151,5 @@ TABLE: Table = {
     ),
     "NPU.npu_sim_exponential_": FILLS["exponential_"],
 }
+TABLE |= {f"Aten.{name}": TABLE[f"Torch.{name}"] for name in ("native_dropout", "rand", "randn", "randperm")}
+TABLE["Aten.bernoulli"] = TABLE["Tensor.bernoulli"]

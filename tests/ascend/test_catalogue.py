@@ -12,6 +12,7 @@ FAULTS = {
     "pytorch": {
         "an int64 window": "Torch.bartlett_window Torch.hamming_window Torch.hann_window",
         "a complex logarithm of the modulus": "Torch.slogdet Tensor.slogdet",
+        "keepdim is ignored without a dim": "Aten.argmax",
     },
     "mindspore": {
         "a complex modulus": "Mint.abs",
