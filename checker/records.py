@@ -36,6 +36,7 @@ class SkipReason(str, Enum):
     CANNOT_REBUILD = "the call cannot be rebuilt"
     MISSING_TENSOR = "a tensor file is missing or unreadable"
     NEEDS_REPLAY = "not recorded; needs --replay"
+    OPAQUE = "compiled or opaque code"
     RESOURCES = "out of time or memory"
     INTERNAL = "an internal error of apicheck"
 

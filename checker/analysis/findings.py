@@ -37,7 +37,10 @@ class Culprit:
 
     @classmethod
     def at(cls, dump: Dump, record: Record, kind: str, message: str) -> "Culprit":
-        return cls(dump.label + record.name, record.call.name, record.direction, dump.step, dump.rank, kind, message)
+        found = cls(dump.label + record.name, record.call.name, record.direction, dump.step, dump.rank, kind, message)
+        if record.call.within:
+            found.facts["inside"] = dump.label + record.call.within
+        return found
 
     @property
     def details(self) -> dict[str, str]:

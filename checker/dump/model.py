@@ -5,6 +5,7 @@ tuple or dict of values. Dtypes everywhere have torch's bare spelling (`float32`
 """
 
 from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,61 @@ class Opaque:
     type: str
 
 
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """A tensor of a program, by its number."""
+
+    number: int
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One API call of a program."""
+
+    api: str
+    args: tuple[Value, ...]
+    kwargs: dict[str, Value]
+    results: tuple[int, ...]  # the numbers that its tensors get
+    autocast: str | None = None  # the dtype, where it ran under autocast
+    no_grad: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    """The API calls that one direction of a composite call is made of. A backward one continues the numbers."""
+
+    inputs: tuple[int | None, ...] = ()  # per tensor among the arguments; backward: per output
+    steps: tuple[Step, ...] = ()
+    results: tuple[int | None, ...] = ()  # per output; backward: per tensor among the arguments
+    narrowest: str = "float64"  # of the floating-point dtypes in it
+    has_kinks: bool = False  # a rounding can change which branch an element takes
+    gap: str = ""  # why the steps are not known
+    departure: str = ""  # why the gradient need not be the derivative of the forward steps
+
+
+class CompositeKind(str, Enum):
+    FUNCTION = "function"  # a torch.autograd.Function
+    COMPILED = "compiled"  # a graph of torch.compile
+    SUBCLASS = "subclass"  # an API call on a tensor that is not plain memory
+    NAMED = "named"  # a function that the user asked for
+    OVERWRITE = "overwrite"  # what changed a tensor between two calls
+
+
+@dataclass(slots=True)
+class Composite:
+    """What is known of a call that is no single operator."""
+
+    kind: CompositeKind
+    forward: Program
+    backward: Program | None = None  # of a Function
+    written: tuple[int, ...] = ()  # the tensors among its arguments that it changed, which are its last outputs
+
+    @property
+    def has_records_inside(self) -> bool:
+        """Whether all that its forward computes is in the records of its own calls."""
+        return self.kind is not CompositeKind.COMPILED and not self.forward.gap
+
+
 @dataclass(slots=True)
 class Call:
     """The forward and backward records of one API, module or jit call."""
@@ -87,6 +143,8 @@ class Call:
     problem: str | None = None  # why the forward record cannot be used
     backward_problem: str | None = None
     flagged: tuple[str, ...] = ()  # the directions that set the device's overflow flag, under task nan_check
+    composite: Composite | None = None
+    within: str | None = None  # the record of the composite call that made this one
 
 
 @dataclass(frozen=True, slots=True)

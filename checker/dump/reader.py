@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from checker.dump.composites import read_composite, read_program
 from checker.dump.files import tensor_path
 from checker.dump.limits import MAX_JSON_BYTES, MAX_RECORDS
 from checker.dump.model import Call, Dump, TensorSpec, tensor_specs
@@ -130,7 +131,7 @@ class Records:
             call.backward_position, call.grad_outputs = position, ()
         else:
             call.forward_position = position
-        if type(record) is dict and record.get("is_nan"):
+        if type(record) is dict and (record.get("is_nan") or _has_flagged_result(record)):
             call.flagged += (kind,)
         try:
             if kind == "debug":
@@ -170,6 +171,10 @@ class Records:
             call.kwargs |= {key: item for key, item in decoder.mapping(attributes).items() if key not in call.kwargs}
         if parameters := record.get("parameters"):
             call.parameters = decoder.mapping(parameters)
+        if "composite" in record:
+            call.composite = read_composite(decoder, record["composite"], call)
+        if type(within := record.get("within")) is str:
+            call.within = sys.intern(printable(within))
         if args is None and not kwargs:
             call.problem = "the dump holds no inputs of this call; dump with `input` in data_mode"
 
@@ -184,10 +189,23 @@ class Records:
             if call.forward_position is not None and call.problem is None and tensors != len(gradients):
                 raise OddValue(f"leaf_gradients has {len(gradients)} entries for {tensors} tensors")
             call.leaf_gradients = gradients
+        if call.composite and "program" in record:
+            call.composite.backward = read_program(self.decoder, record["program"])
         if record.get("input") is None:
             call.backward_problem = "the dump holds no incoming gradients of this call; dump with `input` in data_mode"
         else:
             call.grad_outputs = self.decoder.sequence(_as_list(record["input"]))
+
+
+def _has_flagged_result(record: dict[str, Any]) -> bool:
+    """Newer msprobe writes `is_nan` on each tensor, not on the record."""
+    results = [record.get("output")]
+    for result in results:
+        if type(result) is list:
+            results += result
+        elif type(result) is dict and result.get("is_nan"):
+            return True
+    return False
 
 
 def _as_list(value: Any) -> list[Any]:

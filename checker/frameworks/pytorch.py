@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -18,6 +19,8 @@ _PIECE = 1 << 18  # elements for each thread
 _NATIVE_FLOATS = (torch.float32, torch.float64)
 _NATIVE_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+_WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
+_SHORT_BYTES = 1 << 15  # up to here, a CRC takes less time than a call of torch
 _ND = 2
 _ROW_FORMATS = (0, 1, _ND, 27, 30)  # CANN's NCHW, NHWC, ND, NDHWC and NCDHW
 
@@ -150,6 +153,19 @@ def _of_small(tensor: torch.Tensor) -> Statistics | None:
     if not 1e-12 < max(high, -low) < 1e16:
         return None
     return Statistics(count, low, high, float(array.dot(_ONES[:count])) / count, math.sqrt(array.dot(array)))
+
+
+def bit_sum(tensor: torch.Tensor) -> int:
+    """Changes when the values of a tensor do, in all likelihood, and takes one pass in the order of its memory."""
+    size = tensor.nbytes
+    if tensor.is_cpu and size <= _SHORT_BYTES:
+        flat = tensor if tensor.is_contiguous() else _flatten(tensor.detach())
+        return zlib.crc32(memory_of(flat)) if size else 0
+    flat = _flatten(tensor.detach().resolve_conj().resolve_neg())
+    flat = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+    offset = flat.storage_offset() * flat.itemsize
+    words = next(kind for kind in _WORDS if size % kind.itemsize == 0 and offset % kind.itemsize == 0)
+    return int((flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)).view(words).sum())
 
 
 def memory_of(tensor: torch.Tensor) -> memoryview:

@@ -32,6 +32,8 @@ def build_arguments(call: Call, make_tensor: Callable[[TensorSpec], torch.Tensor
             if not (outputs := recorded_forms(call)):
                 raise InputError("the dump lost a dtype argument and has no output to tell it from")
             return outputs[0].dtype
+        if isinstance(value, Opaque) and value.type.endswith(".Generator"):
+            return None  # any generator must draw from the same law
         if isinstance(value, Opaque):
             raise InputError(f"an argument of type {value.type} cannot be rebuilt")
         return value

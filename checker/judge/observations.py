@@ -49,6 +49,8 @@ class Observation:
     seconds: float = 0.0  # that a hang was waited for
     notes: list[str] = field(default_factory=list)
     doubt: str = ""  # why a mismatch may be the dump's doing, not the kernel's
+    # Why the bench's values are not what the call was meant to give, unless they turn out to be.
+    inapplicable: tuple[SkipReason, str] | None = None
     # Of recorded outputs that differ: the share of elements that are close all the same, and whether the others are
     # beyond anything that another attribute could give.
     agreement: float = 0.0

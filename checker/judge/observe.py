@@ -5,10 +5,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from checker.devices.base import Skip
+from checker.judge.bench import Bench
 from checker.judge.blockwise import comparison_for
+from checker.judge.chain_comparison import ChainComparison
 from checker.judge.comparison import Comparison
+from checker.judge.composites import composite_trials, observe_unjudged
 from checker.judge.observations import FORWARD, Launch, Observation
 from checker.judge.probes import probe_one_block, run_probes
+from checker.judge.programs import Chain
 from checker.judge.received import observe_exchange
 from checker.judge.recorded import observe_record, recorded_outputs
 from checker.judge.remedies import add_remedies
@@ -28,6 +32,9 @@ def observe_case(session: Session) -> None:
             (_observe_replay if case.replay else _observe_record)(session)
     except Exception as error:
         session.keep(_skipped(error))
+    if case.call.composite:
+        for observation in observe_unjudged(case, session.kept):
+            session.keep(observation)
     framework = session.task.framework if case.replay else None
     for observation in session.kept:
         add_remedies(observation, framework or case.framework, _tested_device(session))
@@ -42,7 +49,8 @@ def run_bench_alone(session: Session) -> None:
 
 
 def trials_of(session: Session) -> Iterator[list[Trial]]:
-    return build_trials(session.task.case, _tested_device(session))
+    case = session.task.case
+    return (composite_trials if case.call.composite else build_trials)(case, _tested_device(session))
 
 
 def _tested_device(session: Session) -> str | None:
@@ -62,6 +70,8 @@ def compare_with(session: Session, trial: Trial) -> Comparison:
     # How near a guess comes to a record is measured on whole outputs.
     in_blocks = case.in_blocks and (case.replay or not (trial.basis.guess or trial.replay_only))
     with rebuilding():
+        if isinstance(trial.api.reference, Chain):
+            return ChainComparison(Bench(trial), case)
         return comparison_for(trial, session.task.options.standard, bench_kernels, in_blocks)
 
 
@@ -111,4 +121,6 @@ def _observe_replay(session: Session) -> None:
             if not any(o.mismatches and not o.is_fault for o in replay.observations):
                 break
         if replay and any(o.status is not Status.SKIP for o in replay.observations):
+            if isinstance(replay.comparison, ChainComparison):  # its calls are probed in rows of their own
+                return None
             return probe_one_block(replay) if session.task.case.in_blocks else run_probes(replay)

@@ -142,9 +142,11 @@ def read_real(case: Case, spec: TensorSpec) -> torch.Tensor:
         raise Skip(SkipReason.MISSING_TENSOR, str(error)) from error
 
 
-def build_trials(case: Case, device: str | None, constrain: bool = True) -> Iterator[list[Trial]]:
+def build_trials(
+    case: Case, device: str | None, constrain: bool = True, api: Api | None = None
+) -> Iterator[list[Trial]]:
     """Each call that the record may stand for, with its alternatives. `device` is the kind that runs or ran it."""
-    if not (api := lookup(case.framework, case.call.api)):
+    if not (api := api or lookup(case.framework, case.call.api)):
         lacking = f"the catalogue has no reference for {case.call.api}"
         raise Skip(SkipReason.NO_REFERENCE, _STAYED_COMPILED if case.call.api.startswith("Jit.") else lacking)
     with rebuilding():

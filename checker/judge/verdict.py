@@ -1,6 +1,7 @@
 """Turns observations into a verdict. Every excuse is here, and nothing changes a verdict afterwards.
 
-A mismatch that was seen never ends as `pass` or `SKIP`, unless the same launch fits another reading of the record.
+A mismatch that was seen never ends as `pass` or `SKIP`, unless the same launch fits another reading of the record,
+or the bench computed something that the call never claimed to.
 """
 
 from collections import defaultdict
@@ -24,7 +25,7 @@ def decide(observations: Sequence[Observation], has_backward: bool, case: CaseRe
     if case:
         return _with_statistics(case, observations)
     by_launch: dict[Launch, list[Observation]] = defaultdict(list)
-    for observation in observations:
+    for observation in map(_if_applicable, observations):
         by_launch[observation.launch].append(observation)
     standing = [observation for launch in by_launch.values() for observation in _under_best_reading(launch)]
 
@@ -43,6 +44,14 @@ def decide(observations: Sequence[Observation], has_backward: bool, case: CaseRe
         replayed=any(o.launch != RECORD for o in judged),
         reading=shown.basis.reading if shown else 0,
     )
+
+
+def _if_applicable(observation: Observation) -> Observation:
+    """A straight-through estimator is not wrong for differing from the derivative, which it never meant to be."""
+    if observation.inapplicable is None or observation.is_fault or not observation.mismatches:
+        return observation
+    reason, message = observation.inapplicable
+    return replace(observation, scores=[], skip=reason, message=message)
 
 
 def _with_statistics(case: CaseResult, observations: Sequence[Observation]) -> CaseResult:

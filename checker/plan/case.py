@@ -8,7 +8,7 @@ from pathlib import Path
 from bench_functions.traits import Trait, has_trait
 from checker.dump.dtypes import ITEM_SIZES
 from checker.dump.files import tensor_stamps
-from checker.dump.model import Call, TensorSpec, Value, tensor_specs
+from checker.dump.model import Call, CompositeKind, TensorSpec, Value, tensor_specs
 from checker.dump.shared_memory import Region
 from checker.plan.collectives import Exchange
 
@@ -16,6 +16,7 @@ _SMALL_COST = 1e6
 # A tensor of so many elements takes a GiB in float64, and a closer look holds several such.
 HUGE_ELEMENTS = 2**27
 _MEMORY_OF_BLOCKS = 2**29
+_REGISTRABLE = (CompositeKind.FUNCTION, CompositeKind.NAMED)
 
 
 @dataclass(slots=True)
@@ -44,6 +45,12 @@ class Case:
     @property
     def has_backward(self) -> bool:
         return self.call.grad_outputs is not None or self.call.backward_problem is not None
+
+    @property
+    def has_operator(self) -> bool:
+        """Whether one function may stand for the call, if only a user's reference."""
+        composite = self.call.composite
+        return composite is None or (composite.kind in _REGISTRABLE and bool(composite.forward.gap))
 
     @property
     def recorded_device(self) -> str | None:

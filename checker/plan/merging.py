@@ -61,12 +61,16 @@ def plan_cases(dumps: Sequence[Dump], options: Options) -> Plan:
             results: list[TensorSpec] = []
             inputs = _signature(_inputs(call), specs, by_values=True)
             recorded = _signature((call.outputs, call.grad_inputs, call.leaf_gradients), results, by_values=False)
-            signature = (dump.framework, call.api, call.backward_problem, inputs, recorded)
-            if not (like := alike.get(signature)):
-                form = (dump.framework, call.api, call.backward_problem, _signature(_inputs(call), [], False), recorded)
-                like = alike[signature] = plan.alike.setdefault(form, LikeCalls(dump.framework))
-            like.calls.append(call)
-            like.specs += specs + results
+            signature: tuple[Any, ...] = (dump.framework, call.api, call.backward_problem, inputs, recorded)
+            if call.composite:  # no rule bounds its statistics, and a NaN among them is judged with its case
+                signature += (repr(call.composite), *(spec.max != spec.max for spec in results))
+            else:
+                if not (like := alike.get(signature)):
+                    shapes = _signature(_inputs(call), [], False)
+                    form = (dump.framework, call.api, call.backward_problem, shapes, recorded)
+                    like = alike[signature] = plan.alike.setdefault(form, LikeCalls(dump.framework))
+                like.calls.append(call)
+                like.specs += specs + results
             real = all_real or bool(exchange) or any(spec.data_name for spec in specs)
             mergeable = options.merge and not real
             number = merged.setdefault(signature, len(plan.cases)) if mergeable else len(plan.cases)

@@ -11,7 +11,7 @@ from checker.reports.folder import baseline_files
 from checker.reports.text import count
 
 # A direction that was skipped for one of these could have been judged, so its call counts against coverage.
-_UNCOVERED = (SkipReason.NO_KERNEL, SkipReason.RESOURCES, SkipReason.INTERNAL)
+_UNCOVERED = (SkipReason.NO_KERNEL, SkipReason.OPAQUE, SkipReason.RESOURCES, SkipReason.INTERNAL)
 
 
 def is_internal(result: CaseResult) -> bool:

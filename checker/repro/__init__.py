@@ -111,7 +111,7 @@ def write_repros(
     stems: set[str] = set()
     saved: set[int] = set()  # calls with findings of their own may share a task
     for task, result in sorted(findings, key=_script_order):
-        if task.case.exchange:  # a script is one process
+        if task.case.exchange or not task.case.has_operator:  # a script is one operator in one process
             continue
         alike = groups.setdefault(_likeness(task, result), [])
         alike.append(result)

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from checker.devices.base import Skip
 from checker.devices.messages import gist
 from checker.dump.model import tensor_specs
 from checker.inputs.synthesis import synthesise
@@ -45,7 +46,7 @@ def gather(task: ReproTask, session: Session) -> Answer:
         if task.script:
             answer.script, answer.note = _script(search, trial)
     except Exception as error:
-        answer.note = f"no script: {error if isinstance(error, Unwritable) else gist(error)}"
+        answer.note = f"no script: {error if isinstance(error, (Unwritable, Skip)) else gist(error)}"
     return answer
 
 

@@ -25,7 +25,7 @@ from checker.training.recorder.keepers import Keeper
 from checker.training.recorder.overflowing import OverflowKeeper, Quota
 from checker.training.recorder.tracer import StepTracer
 
-TASKS = ("statistics", "tensor", "overflow_check")
+TASKS = ("statistics", "tensor", "md5", "overflow_check")
 LEVELS = ("L0", "L1", "mix")
 CHECK_SETTINGS = ("standard", "references", "workers", "max_memory", "strict", "min_coverage", "baseline")
 
@@ -35,12 +35,14 @@ class Recording:
 
     path: the dump's folder. What it already holds is kept.
     model: a model or a list of models. It names the modules, and tells which framework is in use.
-    task: `statistics`, `tensor`, or `overflow_check`, which keeps only the first `overflow_nums` calls that overflow.
+    task: `statistics`; `tensor`; `md5`, which adds checksums to the statistics, for runs that should be identical; or
+        `overflow_check`, which keeps only the first `overflow_nums` calls that overflow.
     level: `L1` for APIs, `L0` for modules, or `mix` for both, the default with a model.
     step: the number of the first step. By default the first that the folder does not hold.
     steps, ranks: record only these. With `steps` and no `step`, the optimizer's update ends a step if nobody calls
         `step()`.
     include, exclude: globs on a call's name or its API, as for `apicheck run`.
+    functions: import paths of further PyTorch functions to record, such as Triton kernels. Each is `Custom.{name}`.
     keep_compiled: leave MindSpore's `jit` functions and GRAPH_MODE compiled. Each is then one call, and not judged.
     check: judge the calls while they run, keep only the failures, and write the reports to `path/results/`.
     max_held: with `check`, the GiB of host memory for tensors that wait for their gradients.
@@ -61,6 +63,7 @@ class Recording:
         ranks: Container[int] | int | None = None,
         include: Iterable[str] | str = (),
         exclude: Iterable[str] | str = (),
+        functions: Iterable[str] | str = (),
         overflow_nums: int = 1,
         framework: str | None = None,
         keep_compiled: bool = False,
@@ -74,6 +77,7 @@ class Recording:
         self._framework = _choose_framework(model, framework)
         self._instrument = interceptor_of(self._framework)
         self._instrument.keeps_compiled = keep_compiled
+        self._instrument.functions = [functions] if isinstance(functions, str) else list(functions)
         self._models = model
         self._task = task = task or ("tensor" if check else "statistics")
         self._level = level or ("L1" if model is None or check or task == "overflow_check" else "mix")
@@ -97,6 +101,11 @@ class Recording:
                 "overflow_nums must be 1 or more, or -1 for all",
             ),
             (not check or (task, self._level) == ("tensor", "L1"), "check needs the task tensor and the level L1"),
+            (
+                all(type(path) is str for path in self._instrument.functions),
+                "functions must be import paths, such as 'my_kernels.rms_norm'",
+            ),
+            (not self._instrument.functions or self._framework.name == "pytorch", "functions needs PyTorch"),
             (check or max_held is None, "max_held needs check=True"),
             (not unknown, f"record has no option {', '.join(unknown)}; check=True adds {', '.join(CHECK_SETTINGS)}"),
         ):
@@ -238,7 +247,7 @@ class Recording:
             return self._checks.keeper(*common)
         if self._task == "overflow_check":
             return OverflowKeeper(self._quota, *common)
-        return Keeper(*common, tensors=self._task == "tensor")
+        return Keeper(*common, tensors=self._task == "tensor", checksums=self._task == "md5")
 
     def _end_step(self) -> None:
         self._tracer = None
@@ -277,7 +286,8 @@ class Recording:
             folder = self._folder()
             try:
                 folder.mkdir(parents=True)
-                writer = DumpWriter(folder, self._framework.name, self._task, self._level)
+                task = "statistics" if self._task == "md5" else self._task  # as msprobe writes it
+                writer = DumpWriter(folder, self._framework.name, task, self._level)
             except FileExistsError:
                 if self._fixed_numbers:
                     raise _taken(folder) from None

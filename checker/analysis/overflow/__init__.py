@@ -9,9 +9,9 @@ from bench_functions.traits import is_communication
 from checker.analysis.conclusion import Conclusion
 from checker.analysis.dataflow import makers_of_gradient
 from checker.analysis.findings import MOST_FINDINGS, Culprit, Plot, add_sites, conclude, describe_tensors
-from checker.analysis.overflow.search import FLAG, NAN, Event, OverflowSearch, in_words, kind_of, symptoms_of
+from checker.analysis.overflow.search import FLAG, NAN, POSITIVE, Event, OverflowSearch, in_words, kind_of, symptoms_of
 from checker.analysis.timeline import Record, arguments_of, hides_gradient, place_among_ranks, timeline
-from checker.dump.model import Dump
+from checker.dump.model import CompositeKind, Dump
 from checker.dump.reader import collector_paused
 from checker.dump.sources import Source, open_dumps
 from checker.errors import InputError
@@ -90,7 +90,12 @@ class SearchedDump:
         if event.role == "arrival":
             blamed, message = self._explain_arrival(record, what)
         elif event.bits == FLAG:
-            message = "It set the device's overflow flag, although its results look finite."
+            is_measured = any(spec.max is not None for spec in record.outputs)
+            message = f"It set the device's overflow flag{', although its results look finite' if is_measured else ''}."
+        elif record.call.composite and record.call.composite.kind is CompositeKind.OVERWRITE:
+            blamed, names = None, record.call.kwargs
+            message = f"A tensor took on {what} between {names.get('after')} and {names.get('before')}, and no call "
+            message += "wrote to it. Look for another stream, or a kernel that writes outside its tensors."
         elif record.call.problem and not record.inputs:
             message = f"Its results are the first with {what}. The dump does not hold its inputs."
         elif not record.is_module and is_communication(record.call.api):
@@ -109,6 +114,9 @@ class SearchedDump:
         return blamed, finding
 
     def _explain_arrival(self, record: Record, what: str) -> tuple[Record | None, str]:
+        owner = next((other for other in self.records if other.name == record.call.within), None)
+        if owner and not symptoms_of(owner.inputs) & (NAN | POSITIVE):
+            return owner, f"A kernel in it that has no record turned finite inputs into {what}, given to {record.name}."
         if not record.backward:
             origin = "the weights, the data, another rank, or a call that was not dumped, such as a cast"
             return None, f"Its inputs already held {what}, which no recorded call made. Look at {origin}."

@@ -9,7 +9,7 @@ from bench_functions.trees import leaves
 from checker.analysis.timeline import Record, arguments_of, elements
 from checker.dump.dtypes import FLOAT_MAXIMA
 from checker.dump.masks import MASK_LEVEL
-from checker.dump.model import Call, TensorSpec, tensor_specs
+from checker.dump.model import Call, CompositeKind, TensorSpec, tensor_specs
 
 # Bits. HIGH and LOW are the dtype's largest and smallest finite values, where saturation mode stops.
 NAN, POSITIVE, NEGATIVE, HIGH, LOW, FLAG = 1, 2, 4, 8, 16, 32
@@ -77,17 +77,19 @@ class OverflowSearch:
         self._mask_floors: set[float | None] = set()  # the minima of tensors that hold a mask
         self._spread = 0  # what the events so far have made, as far as no mask holds the same
         self._spoiled: set[Hashable] = set()
+        self._holders: set[str | None] = set()  # the records of composite calls inside which there was an event
 
     def add(self, record: Record) -> Event | None:
         self._count += 1
         self._has_apis |= not record.is_module
         inputs, outputs = record.inputs, record.outputs
         role, bits = self._judge(record, inputs, outputs)
-        is_echo = bits and (record.is_module or role == "arrival")
+        is_echo = bits and (record.is_module or role == "arrival" or record.name in self._holders)
         if self.events and (is_echo or self._follows(record, inputs, outputs)):
             role, bits = "follows", symptoms_of(outputs) or bits
         if not bits:
             return None
+        self._holders.add(record.call.within)
         self._spread |= bits & (NAN | POSITIVE)
         self._spoiled.update(_key(spec) for spec in outputs if symptoms(spec))
         self.events.append(Event(self._count - 1, role, bits))
@@ -145,13 +147,16 @@ class OverflowSearch:
                 meant |= MASK
             if any(value != value for value in scalars):
                 meant |= NAN
+        composite = record.call.composite
+        is_whole = record.is_module or (composite is not None and composite.kind is not CompositeKind.OVERWRITE)
+        sees_inside = self._has_apis if composite is None else composite.has_records_inside
         # Models make a mask from zeros and ones, by a large factor or by a logarithm.
         are_switches = all((spec.min, spec.max) in ((0, 1), (1, 1), (-1, 0)) for spec in inputs)
         if (
             any(self._is_mask(spec) for spec in inputs)
             or (are_switches and any(-abs(value) <= MASK_LEVEL for value in scalars))
             or (are_switches and name == "log" and all(map(_is_binary, inputs)))
-            or (record.is_module and (self._has_apis or all((spec.max or 0) <= 0 for spec in outputs)))
+            or (is_whole and (sees_inside or all((spec.max or 0) <= 0 for spec in outputs)))
         ):
             meant |= MASK
         if meant & MASK:
@@ -159,7 +164,7 @@ class OverflowSearch:
         negates = has_trait(api, Trait.NEGATES) or (has_trait(api, Trait.SCALES) and min(scalars, default=0) < 0)
         if given & MASK and negates:
             meant |= POSITIVE | HIGH
-        return meant | (self._deliberate if record.is_module else 0)
+        return meant | (self._deliberate if record.is_module or (composite and sees_inside) else 0)
 
     def _is_mask(self, spec: TensorSpec) -> bool:
         low = spec.min

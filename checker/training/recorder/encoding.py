@@ -8,13 +8,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from checker.dump.names import MODULE_PREFIXES
 from checker.dump.writer import Stack
 from checker.frameworks.statistics import Pending, Statistics, of_array
-from checker.training.recorder.instrument import Instrument
+from checker.training.recorder.instrument import Inside, Instrument
 
 _MAX_DEPTH = 12  # a module's argument may be any object, even one that holds itself
 
@@ -44,29 +45,60 @@ class EncodedRecord:
     body: dict[str, Any] = field(default_factory=dict)
     tensors: list[TensorEntry] = field(default_factory=list)  # each one in the body, once
     source: tuple[Any, Pending | None] | None = None  # while results are encoded: what they may be views of
+    inside: Inside | None = None  # of a composite call
 
 
 @dataclass(slots=True)
 class _Known:
     reference: Callable[[], Any]
     number: int = 0
-    version: Any = None  # of the tensor that the next three describe
+    version: Any = None  # of the tensor that the rest describes
+    seal: Any = None
     description: Any = None
     pending: Pending | None = None
     entry: TensorEntry | None = None
+    record: str = ""  # the name of the one that holds the entry
+    is_settled: bool = False  # extensions fill buffers without a trace, but not tensors that autograd tracks
+    is_fresh: bool = False  # a call has made it, and none has taken it yet
+
+
+class Change(NamedTuple):
+    """A tensor holds other values than in its last record, though the framework has not written to it."""
+
+    before: TensorEntry
+    after: TensorEntry
+    earlier: str  # the names of the two records
+    later: str
+    is_unexpected: bool  # it is no buffer, which an extension may fill
 
 
 class Encoder:
     def __init__(
-        self, instrument: Instrument, take: Callable[[TensorEntry, Any, TensorEntry | None], None] | None
+        self,
+        instrument: Instrument,
+        take: Callable[[TensorEntry, Any, TensorEntry | None], None] | None,
+        on_change: Callable[[Change], None],
+        checksums: bool = False,
     ) -> None:
         """`take` is given each tensor, to save or copy its values."""
         self._instrument = instrument
         self._tensor_type = instrument.framework.tensor_type
-        self._take = take
+        self._take, self._on_change, self._checksums = take, on_change, checksums
+        self._may_wait = checksums or take is not None  # these wait for the device anyway
         self._numbers = count(1)
         self._known: dict[int, _Known] = {}  # by the tensor's id
         self._writes = 0
+
+    def knows(self, tensor: Any) -> bool:
+        known = self._known.get(id(tensor))
+        return known is not None and known.reference() is tensor
+
+    def has_changed(self, tensor: Any) -> bool:
+        """Since its last record, and without the framework's knowledge."""
+        known = self._known[id(tensor)] if self.knows(tensor) else None
+        if known is None or known.seal is None or known.version != (self._writes, self._instrument.version(tensor)):
+            return False
+        return known.seal != self._instrument.seal(tensor, self._may_wait)
 
     def forget_statistics(self) -> None:
         """After a write in place, which may have reached any tensor through `.data` or a shared buffer."""
@@ -112,22 +144,40 @@ class Encoder:
         known = self._known.get(id(tensor))
         if known is None or known.reference() is not tensor:
             known = self._known[id(tensor)] = _Known(instrument.reference(tensor) or weakref.ref(tensor))
-        version = instrument.settled_version(tensor, is_gradient=new is None)
-        if version is None or known.version != (self._writes, version):
-            known.version, known.description = (self._writes, version), instrument.describe(tensor)
-            known.entry = None
-            if record.source and instrument.same_elements(tensor, record.source[0]):
-                known.pending = record.source[1]
-            else:
-                known.pending = instrument.framework.summarise(tensor)
+        version, is_settled = instrument.version(tensor), new is None or instrument.framework.requires_grad(tensor)
+        is_untouched = version is not None and known.version == (self._writes, version)
+        # An argument that autograd does not track, such as an optimizer's state, is rarely met again unchanged.
+        needs_seal = version is not None and (is_settled or bool(new) or (is_untouched and known.seal is not None))
+        source = record.source if record.source and instrument.same_elements(tensor, record.source[0]) else None
+        seal = self._seal(tensor, source) if needs_seal else None
+        is_changed = is_untouched and known.seal is not None and seal is not None and seal != known.seal
+        is_same = is_untouched and (seal == known.seal if seal is not None else is_settled and known.is_settled)
+        before = known.entry
+        if not is_same or is_settled != known.is_settled:
+            known.description = instrument.describe(tensor)
+            if self._checksums:
+                known.description["md5"] = instrument.checksum(tensor)
+        if not is_same:
+            known.pending = source[1] if source else instrument.framework.summarise(tensor)
         entry = TensorEntry(known.description)
         entry.pending = known.pending
         if new is not None:
             if new or not known.number:
                 known.number = next(self._numbers)
             entry["tensor_id"] = known.number
-        twin, known.entry = known.entry, entry
-        return entry, twin
+        if is_changed and before is not None and not new:
+            is_unexpected = known.is_settled or (known.is_fresh and not instrument.is_view(tensor))
+            self._on_change(Change(before, entry, known.record, record.name, is_unexpected))
+        known.version, known.seal, known.entry, known.record = (self._writes, version), seal, entry, record.name
+        known.is_settled = is_settled
+        known.is_fresh = bool(new) or (known.is_fresh and is_same and record.name.startswith(MODULE_PREFIXES))
+        return entry, before if is_same else None
+
+    def _seal(self, tensor: Any, source: tuple[Any, Any] | None) -> Any:
+        """A view of all its source's memory has that one's."""
+        if source and self.knows(source[0]) and (shared := self._known[id(source[0])].seal) is not None:
+            return shared
+        return self._instrument.seal(tensor, self._may_wait)
 
 
 def _members(value: Any) -> dict[str, Any]:

@@ -4,9 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import numpy as np
 
+from checker.dump.model import CompositeKind
 from checker.dump.shared_memory import Lease, Region, SharedMemory
 from checker.frameworks.base import Framework
 
@@ -47,6 +49,38 @@ class GradientEdge(NamedTuple):
     slot: int
     # Takes the tensor's own gradient from the edge's, where those differ in shape or dtype.
     convert: Callable[[Any], Any] | None = None
+
+
+class Outside(NamedTuple):
+    """What the recorder does for a composite call's `Inside`."""
+
+    knows: Callable[[Any], bool]  # whether an earlier record holds a tensor
+    capture: Callable[[Any], bool]  # adds a tensor to the record's inputs
+    in_backward: Callable[[], AbstractContextManager]  # around the call's own backward code
+
+
+class Inside(ABC):
+    """What an instrument sees inside one call that is no single operator."""
+
+    kind: CompositeKind
+    is_recorded = False
+    backward_program: dict[str, Any] | None = None
+    placeholders: frozenset[int] = frozenset()  # the inputs for which its backward returns no real gradient
+
+    @abstractmethod
+    def watching(self, inputs: Sequence[Any], outside: Outside) -> AbstractContextManager:
+        """Around the call, given the tensors among its arguments."""
+
+    @abstractmethod
+    def written(self, inputs: Sequence[Any]) -> list[int]:
+        """Those that the call has changed."""
+
+    def miss_a_write(self) -> None:  # noqa: B027
+        """A tensor has changed, and no recorded call wrote to it."""
+
+    @abstractmethod
+    def program(self, outputs: Sequence[Any], encode: Callable[[Any], Any]) -> dict[str, Any]:
+        """As the dump holds it."""
 
 
 class Instrument(ABC):
@@ -99,9 +133,20 @@ class Instrument(ABC):
         """Stands in for a weak reference, for a tensor that must not have one."""
         return None
 
-    def settled_version(self, tensor: Any, is_gradient: bool) -> Hashable | None:
-        """Something that changes whenever the tensor does; None where there is nothing to rely on."""
+    def version(self, tensor: Any) -> Hashable | None:
+        """Something that changes whenever the framework changes the tensor; None where there is nothing to rely on."""
         return None
+
+    def seal(self, tensor: Any, may_wait: bool) -> Hashable | None:
+        """A cheap digest of the memory of a tensor that has a version. None if that needs a wait for its device."""
+        return None
+
+    def checksum(self, tensor: Any) -> str | None:
+        """What msprobe calls md5: a CRC-32 of the elements."""
+        return f"{crc32(np.ascontiguousarray(self.framework.to_numpy(tensor)).tobytes()):08x}"
+
+    def is_view(self, tensor: Any) -> bool:
+        return False
 
     def same_elements(self, tensor: Any, other: Any) -> bool:
         """True only if both show the same memory, in whatever order."""
@@ -123,6 +168,10 @@ class Instrument(ABC):
     @abstractmethod
     def node_key(self, node: Any) -> Hashable:
         """Equal for one node, for as long as a reference to it is held."""
+
+    def may_overwrite_gradients(self, node: Any) -> bool:
+        """Whether a node's incoming gradients must be read before it runs, with `register_prehook`."""
+        return False
 
     def shared_cast(self, node: Any) -> GradientEdge | None:
         """If the node is a cast that several calls may share: the edge that it leads to."""

@@ -26,10 +26,11 @@ class Keeper:
         open_dump: Callable[[], DumpWriter],
         selects: Callable[[str, int], bool],  # given a call's API and number
         tensors: bool = True,
+        checksums: bool = False,
     ) -> None:
         self.instrument = instrument
         self.wants = selects
-        self.saves = tensors
+        self.saves, self.checksums = tensors, checksums
         self._open_dump = open_dump
         self._records: list[EncodedRecord] = []
         self._parents: dict[str, str | None] = {}

@@ -8,7 +8,7 @@ from functools import wraps
 from typing import Any
 
 from checker.frameworks.base import thread
-from checker.training.recorder.instrument import Instrument
+from checker.training.recorder.instrument import Inside, Instrument
 
 
 class _OpenModules(threading.local):
@@ -18,6 +18,8 @@ class _OpenModules(threading.local):
 
 class Listener(ABC):
     """Whatever a subclass has no use for runs as it would without a listener."""
+
+    needs_programs = False  # of compiled graphs, whose eager code takes time to follow
 
     def __init__(self, modules: Sequence[Any] = ()) -> None:
         self.modules = modules  # they may hold functions that were bound before the instrument was installed
@@ -60,6 +62,13 @@ class Listener(ABC):
     @abstractmethod
     def call_module(self, function: Callable, module: Any, args: tuple, kwargs: dict) -> Any: ...
 
+    def call_composite(self, api: str, function: Callable, args: tuple, kwargs: dict, inside: Inside) -> Any:
+        """A call that is no single operator, such as an autograd Function or a compiled graph."""
+        return function(*args, **kwargs)
+
+    def recheck(self, value: Any) -> None:  # noqa: B027
+        """Of what a composite call returns: an unseen kernel may have written to it since it was last seen."""
+
     def call_collective(self, api: str, function: Callable, args: tuple, kwargs: dict) -> Any:
         return function(*args, **kwargs)
 
@@ -93,6 +102,7 @@ class Interceptor(Instrument):
     """An instrument that can also send its framework's calls to a listener."""
 
     keeps_compiled = False  # compiled code stays one call, where it could be run uncompiled
+    functions: Sequence[str] = ()  # the import paths of further functions to record
 
     @abstractmethod
     def installed(self, tracer: Listener) -> AbstractContextManager:

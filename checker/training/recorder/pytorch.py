@@ -11,11 +11,12 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from checker.dump.shared_memory import Lease, Region, SharedMemory
-from checker.frameworks.pytorch import has_values, local, memory_of, npu_format
+from checker.frameworks.pytorch import bit_sum, has_values, local, memory_of, npu_format
 from checker.frameworks.torch_files import CLASSIC_DTYPES, file_head
 from checker.training.recorder.instrument import GradientEdge, newest
 from checker.training.recorder.listener import Interceptor, Listener
 from checker.training.recorder.pytorch_calls import intercepting
+from checker.training.recorder.pytorch_tensors import oddity
 
 _functorch = torch._C._functorch
 _is_transformed = _functorch.is_functorch_wrapped_tensor
@@ -48,7 +49,7 @@ class PyTorchInstrument(Interceptor):
     suffix = ".pt"
 
     def installed(self, tracer: Listener) -> AbstractContextManager:
-        return intercepting(tracer)
+        return intercepting(tracer, self.functions)
 
     def unobserved(self) -> AbstractContextManager:
         return _Unobserved()
@@ -69,7 +70,10 @@ class PyTorchInstrument(Interceptor):
             "requires_grad": tensor.requires_grad,
             "device": str(shard.device),
         }
-        if _is_plain(shard) and not shard.is_contiguous():
+        if not _is_plain(shard) or shard.is_quantized:
+            if kind := oddity(shard):
+                entry["subclass"] = kind
+        elif not shard.is_contiguous():
             entry["strides"] = list(shard.stride())
         if not shard.is_cpu and has_values(shard) and (number := npu_format(shard)) is not None:
             entry["npu_format"] = number
@@ -82,6 +86,8 @@ class PyTorchInstrument(Interceptor):
             return {"type": "torch.Size", "value": [int(size) for size in value]}
         if isinstance(value, torch.memory_format):
             return {"type": "torch.memory_format", "format": str(value).removeprefix("torch.")}
+        if value is torch.strided:  # the default, which compiled graphs spell out
+            return {"type": "NoneType", "value": None}
         kind = type(value).__name__
         if kind == "ProcessGroup":
             ranks = torch.distributed.get_process_group_ranks(value)
@@ -118,11 +124,22 @@ class PyTorchInstrument(Interceptor):
         # `Module.to` and `load_state_dict` may swap a parameter, which fails if it has a weak reference.
         return (lambda: tensor) if isinstance(tensor, torch.nn.Parameter) else None
 
-    def settled_version(self, tensor: torch.Tensor, is_gradient: bool) -> Hashable | None:
-        # Extensions fill buffers without a trace, but not tensors that autograd tracks.
-        if (is_gradient or tensor.requires_grad) and _is_plain(tensor) and not tensor.is_inference():
-            return tensor._version, tensor.data_ptr()
-        return None
+    def version(self, tensor: torch.Tensor) -> Hashable | None:
+        if not _is_plain(tensor) or tensor.is_quantized:
+            return None
+        return tensor.is_inference() or tensor._version, tensor.data_ptr()
+
+    def seal(self, tensor: torch.Tensor, may_wait: bool) -> Hashable | None:
+        return bit_sum(tensor) if (may_wait or tensor.is_cpu) and tensor.data_ptr() and has_values(tensor) else None
+
+    def checksum(self, tensor: torch.Tensor) -> str | None:
+        if not has_values(tensor := local(tensor)):
+            return None
+        elements = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+        return f"{crc32(memory_of(elements) if elements.numel() else b''):08x}"
+
+    def is_view(self, tensor: torch.Tensor) -> bool:
+        return tensor._is_view()
 
     def same_elements(self, tensor: torch.Tensor, other: Any) -> bool:
         if tensor is other or not isinstance(other, torch.Tensor):
@@ -174,6 +191,9 @@ class PyTorchInstrument(Interceptor):
 
     def node_key(self, node: Any) -> Hashable:
         return id(node.variable if isinstance(node, (_LeafNode, _AccumulateGrad)) else node)
+
+    def may_overwrite_gradients(self, node: Any) -> bool:
+        return isinstance(node, torch.autograd.function.BackwardCFunction)
 
     def shared_cast(self, node: Any) -> GradientEdge | None:
         """Autocast casts each weight once."""

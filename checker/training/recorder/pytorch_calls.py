@@ -2,116 +2,125 @@
 
 import pkgutil
 import sys
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cache, update_wrapper, wraps
+from functools import update_wrapper, wraps
 from typing import Any
 
 import torch
 from torch import overrides
-from torch.autograd.function import BackwardCFunction
 from torch.compiler import is_compiling
 
+from bench_functions.trees import leaves_of
 from checker.training.patches import Patches
-from checker.training.recorder.instrument import NOT_COMPUTING, OPERATORS, RECEIVE_BUFFERS
+from checker.training.recorder.instrument import OPERATORS, RECEIVE_BUFFERS
 from checker.training.recorder.listener import Listener
+from checker.training.recorder.pytorch_compiled import record_compiled_graphs
+from checker.training.recorder.pytorch_composites import Subclasses, record_functions, record_named, replace_everywhere
+from checker.training.recorder.pytorch_names import name_of, never_compiled, opened, public_names, silent_name
+from checker.training.recorder.pytorch_tensors import can_be_opened, is_wrapper
+from checker.training.recorder.transcripts import listening, only, transcribe
 
 # After one of these, other code can write to the tensor without a trace, as a Triton kernel does.
-_HANDING_OVER = frozenset(
-    ("data_ptr", "numpy", "untyped_storage", "storage", "set_", "__set__", "__array__", "__dlpack__")
-)
-_NAMESPACES = {"aten": "Aten", "npu": "NPU", "atb": "NPU", "_C_ascend": "VllmAscend"}
-_SILENT_NAMESPACES = ("profiler", "c10d", "_c10d_functional", "c10d_functional", "fsdp", "_dtensor", "prim")
-
-
-@cache
-def _public_names() -> dict[int, tuple[Any, str | None]]:
-    """By the function's id. One that has two homes, as `conv2d` has, goes by the one that layers call it through."""
-    homes = {
-        "Functional": torch.nn.functional,
-        **{f"Torch.{space}": getattr(torch, space) for space in ("linalg", "fft", "special")},
-        "Torch": torch,
-    }
-    methods = {name: value for kind in (torch._C.TensorBase, torch.Tensor) for name, value in vars(kind).items()}
-    names: dict[int, tuple[Any, str | None]] = {}
-    for prefix, members in (*((prefix, vars(home)) for prefix, home in homes.items()), ("Tensor", methods)):
-        own_name_first = sorted(
-            (item for item in members.items() if callable(item[1]) and not isinstance(item[1], type)),
-            key=lambda item: (_is_private(item[0]), getattr(item[1], "__name__", "") != item[0]),
-        )
-        for name, function in own_name_first:
-            special = name.startswith("__") and name not in (*OPERATORS, "__getitem__", "__setitem__", "__bool__")
-            silent = name in NOT_COMPUTING or (special and name != "__rdiv__")
-            names.setdefault(id(function), (function, None if silent else f"{prefix}.{name}"))
-    names[id(torch._VF.lstm)] = (torch._VF.lstm, "VF.lstm")
-    return names
-
-
-def _is_private(name: str) -> bool:
-    return name.startswith("_") and not name.startswith("__")
-
-
-def _name_of(function: Any) -> str | None:
-    """None for a function that gets no record."""
-    if known := _public_names().get(id(function)):
-        return known[1]
-    if isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
-        space, _, name = str(getattr(function, "overloadpacket", function)).partition(".")
-        # In a backward pass these come from a dispatch mode or a compiled graph, and belong to a backward record.
-        inner = space == "aten" and torch._C._current_graph_task_id() != -1
-        silent = inner or space in _SILENT_NAMESPACES or name in NOT_COMPUTING
-        return None if silent else f"{_NAMESPACES.get(space, space)}.{name}"
-    name = getattr(function, "__name__", "__")
-    module = getattr(function, "__module__", None) or ""
-    if name.startswith("__") or name in NOT_COMPUTING or module.startswith(("torch.autograd", "torch.distributed")):
-        return None
-    if module == "torch.nn.init":  # `uniform_` and the like
-        return f"Torch.nn.init.{name}"
-    return f"{'Functional' if module.startswith(('torch._C._nn', 'torch.nn')) else 'Torch'}.{name}"
-
-
-def _opened(function: Any) -> Callable:
-    """A copy of a Python function that does not hand itself to the mode, so the calls in it are seen instead."""
-    scope = {**function.__globals__, "has_torch_function": lambda _: False}
-    return types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__)
+_HANDING_OVER = frozenset(("data_ptr", "numpy", "untyped_storage", "storage", "__array__", "__dlpack__"))
+_REPOINTING = frozenset(("set_", "__set__", "resize_", "resize_as_"))
+_IN_PLACE_COLLECTIVES = ("all_reduce", "broadcast", "reduce")
+_OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 
 class _Mode(overrides.TorchFunctionMode):
     def __init__(self, tracer: Listener) -> None:
         super().__init__()
         self._tracer = tracer
+        self._subclasses = Subclasses(tracer, self)
 
+    @never_compiled
     def __torch_function__(self, function: Any, kinds: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         if is_compiling() or not self._tracer.observes():
             return function(*args, **kwargs)
-        if (api := _name_of(function)) is None:
-            if (name := getattr(function, "__name__", "")) in _HANDING_OVER or name in RECEIVE_BUFFERS:
-                self._tracer.note_unseen_writes()
-            return function(*args, **kwargs)
+        if (api := name_of(function)) is None:
+            return self._call_silently(function, args, kwargs)
         if api == "Functional.multi_head_attention_forward" and all(kind is torch.Tensor for kind in kinds):
             with self:  # a whole layer, not an operator
-                return _opened(function)(*args, **kwargs)
-        return self._tracer.call(api, function, args, kwargs)
+                return opened(function)(*args, **kwargs)
+        if _has_subclass(args, kwargs, kinds):
+            return self._subclasses.call(api, function, kinds, args, kwargs)
+        if self._subclasses.decomposes(function, args):
+            with self:
+                return overrides.redispatch_function(function, kinds, args, kwargs)
+        result = _call(self._tracer, api, function, args, kwargs)
+        if isinstance(function, _OPERATOR_TYPES) and not api.startswith("Aten."):
+            self._tracer.note_unseen_writes()  # an extension's operator may write to any argument
+        return result
+
+    def _call_silently(self, function: Any, args: tuple, kwargs: dict) -> Any:
+        name = silent_name(function)
+        if name in _HANDING_OVER or name in _REPOINTING or name in RECEIVE_BUFFERS or type(function) in _OPERATOR_TYPES:
+            self._tracer.note_unseen_writes()
+        if not listening.transcripts:
+            return function(*args, **kwargs)
+        if name in RECEIVE_BUFFERS:  # the caller imported it by name before the recording began
+            return _transcribe_collective(name, function, args, kwargs)
+        for transcript in listening.transcripts:
+            if name in _HANDING_OVER:
+                transcript.miss()
+            elif type(function) in _OPERATOR_TYPES and "c10d" in str(function):
+                transcript.add_collective((), is_finished=False)
+        return transcribe(None, name, args, kwargs, lambda: function(*args, **kwargs))
 
     @property
     def is_on(self) -> bool:
         return self in overrides._get_current_function_mode_stack()
 
 
+def _has_subclass(args: tuple, kwargs: dict, kinds: Sequence[type] | None = None) -> bool:
+    """With `kinds`, a subclass that has already handed the call back to torch counts as its memory."""
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if can_be_opened(value) and (kinds is None or type(value) in kinds or is_wrapper(value)):
+            return True
+    return False
+
+
+def _call(tracer: Listener, api: str, function: Callable, args: tuple, kwargs: dict) -> Any:
+    if not listening.transcripts:
+        return tracer.call(api, function, args, kwargs)
+    return transcribe(api, "", args, kwargs, lambda: tracer.call(api, function, args, kwargs))
+
+
+def _transcribe_collective(name: str, function: Callable, args: tuple, kwargs: dict) -> Any:
+    transcripts = listening.transcripts
+    with only():
+        work = function(*args, **kwargs)
+    groups = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.distributed.ProcessGroup))
+    if name in _IN_PLACE_COLLECTIVES and torch.distributed.get_world_size(next(groups, None)) == 1:
+        return work
+    position = 0 if name in _IN_PLACE_COLLECTIVES else RECEIVE_BUFFERS[name]
+    is_known = position is None or position < len(args)
+    buffers = leaves_of(torch.Tensor, args[position : position + 1]) if position is not None else []
+    with torch._C.DisableTorchFunction():
+        for transcript in transcripts:
+            transcript.add_collective(
+                buffers, is_finished=is_known and not isinstance(work, (torch.distributed.Work, list))
+            )
+    return work
+
+
 class _Collective:
     """Equal to the function that it stands in for, since `P2POp` accepts no other."""
 
     def __init__(self, tracer: Listener, name: str) -> None:
-        self._function = getattr(torch.distributed, name)
+        self._name, self._function = name, getattr(torch.distributed, name)
         self._recorded = tracer.wrap(f"Distributed.{name}", self._function, tracer.call_collective)
         update_wrapper(self, self._function)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # A coalesced call runs later, together with others.
         unseen = is_compiling() or torch.distributed.distributed_c10d._world.pg_coalesce_state
-        return (self._function if unseen else self._recorded)(*args, **kwargs)
+        function = self._function if unseen else self._recorded
+        if not is_compiling() and listening.transcripts:
+            return _transcribe_collective(self._name, function, args, kwargs)
+        return function(*args, **kwargs)
 
     def __eq__(self, other: object) -> bool:
         return other is self or other is self._function
@@ -141,28 +150,28 @@ def _patch_mindspeed(tracer: Listener, patches: Patches) -> None:
             with suppress(ImportError, AttributeError):
                 function = pkgutil.resolve_name(str(row.path))
                 wrappers[id(function)] = tracer.wrap(api, function)
-    for module in list(sys.modules.values()):  # its callers import them by name
-        for name, value in list(vars(module).items()) if type(module) is types.ModuleType else ():
-            if id(value) in wrappers:
-                patches.set(module, name, wrappers[id(value)])
+    replace_everywhere(patches, wrappers)
 
 
 @contextmanager
-def intercepting(tracer: Listener) -> Iterator[None]:
-    _public_names()
+def intercepting(tracer: Listener, functions: Sequence[str] = ()) -> Iterator[None]:
+    public_names()
     mode, patches = _Mode(tracer), Patches()
     call_module, run_backward = torch.nn.Module.__call__, torch.autograd._engine_run_backward
-    has_torch_function, custom_backward = overrides.has_torch_function, BackwardCFunction.apply
+    has_torch_function = overrides.has_torch_function
 
     def named_operator(name: str) -> Callable:
         """The mode would be told of `a + b` as `add`."""
-        operator = getattr(torch.Tensor, name)
+        operator, api = getattr(torch.Tensor, name), f"Tensor.{name.replace('rtruediv', 'rdiv')}"
 
         @wraps(operator)
+        @never_compiled
         def recorded(*args: Any, **kwargs: Any) -> Any:
             if is_compiling() or not tracer.observes() or not torch._C._is_torch_function_mode_enabled():
                 return operator(*args, **kwargs)
-            return tracer.call(f"Tensor.{name.replace('rtruediv', 'rdiv')}", operator, args, kwargs)
+            if _has_subclass(args, kwargs):  # the mode opens it
+                return operator(*args, **kwargs)
+            return _call(tracer, api, operator, args, kwargs)
 
         return recorded
 
@@ -176,10 +185,6 @@ def intercepting(tracer: Listener) -> Iterator[None]:
         with tracer.backward_pass(), mode if tracer.observes() and not mode.is_on else nullcontext():
             return run_backward(*args, **kwargs)
 
-    def recorded_custom_backward(node: Any, *gradients: Any) -> Any:
-        tracer.note_unseen_writes()  # its kernels may overwrite a gradient without a trace
-        return custom_backward(node, *gradients)
-
     def has_other_torch_function(values: Any) -> bool:
         # Transformer layers ask this, and would leave their fused inference kernels because of the mode.
         ours = not is_compiling() and overrides._get_current_function_mode() is mode
@@ -192,8 +197,10 @@ def intercepting(tracer: Listener) -> Iterator[None]:
                 patches.set(torch.Tensor, name, named_operator(name))
         patches.set(torch.nn.Module, "__call__", recorded_module)
         patches.set(torch.autograd, "_engine_run_backward", recorded_backward)
-        patches.set(BackwardCFunction, "apply", recorded_custom_backward)
         patches.set(overrides, "has_torch_function", has_other_torch_function)
+        record_functions(tracer, patches)
+        record_compiled_graphs(tracer, patches)
+        record_named(tracer, patches, functions)
         _patch_mindspeed(tracer, patches)
         if torch.distributed.is_available():
             for name in RECEIVE_BUFFERS.keys() & vars(torch.distributed):

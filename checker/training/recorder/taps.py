@@ -45,8 +45,9 @@ class Tap:
                 gradient = convert(gradient) if convert else gradient
                 self._incoming[leaf] = entry = self._encoder.tensor(gradient, self._record, f"input.{leaf}")
                 self._record.source = gradient, entry.pending
+        placeholders = self.forward.inside.placeholders if self.forward.inside else ()
         for position, leaf, convert in flows.outgoing:
-            if position < len(outgoing) and (gradient := outgoing[position]) is not None:
+            if position < len(outgoing) and (gradient := outgoing[position]) is not None and leaf not in placeholders:
                 gradient = convert(gradient) if convert else gradient
                 self._sums[leaf] = self._sums[leaf] + gradient if leaf in self._sums else gradient
             self._flows_left[leaf] -= 1
@@ -78,6 +79,8 @@ class Tap:
                 args = [value for value in args if leaves_of(TensorEntry, [value])]
             body["output"] = [with_leaves(TensorEntry, value, outgoing) for value in args]
             body["leaf_gradients"] = self._outgoing[: self._first_parameter]
+        if self.forward.inside and self.forward.inside.backward_program:
+            body["program"] = self.forward.inside.backward_program
         return [self._parameters, self._record] if self._parameters.body else [self._record]
 
 
@@ -93,6 +96,10 @@ class Taps:
     def listen(self, tap: Tap, wiring: Wiring) -> None:
         tap.expect(wiring)
         for number, (node, flows) in enumerate(wiring.nodes):
+            if flows.incoming and self._instrument.may_overwrite_gradients(node):
+                early = self._hook(tap, number, Flows(incoming=flows.incoming), is_last=False)
+                self._handles.append(node.register_prehook(partial(early, ())))
+                flows = Flows(outgoing=flows.outgoing)
             self._handles.append(node.register_hook(self._hook(tap, number, flows)))
 
     def listen_to_outputs(self, tap: Tap, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
@@ -120,14 +127,15 @@ class Taps:
         for handle in self._handles:
             handle.remove()
 
-    def _hook(self, tap: Tap, number: int, flows: Flows) -> Callable:
+    def _hook(self, tap: Tap, number: int, flows: Flows, is_last: bool = True) -> Callable:
         def hook(outgoing: Sequence[Any], incoming: Sequence[Any]) -> None:
             if number not in tap.hooks_left or not self.active:  # a second pass over the graph is not recorded
                 return
             before, thread.unobserved = thread.unobserved, True
             try:
                 with self._lock, self._instrument.unobserved():
-                    tap.hooks_left.remove(number)
+                    if is_last:
+                        tap.hooks_left.remove(number)
                     self._open[tap] = None
                     tap.receive(flows, outgoing, incoming)
                     if not tap.hooks_left:

@@ -4,20 +4,30 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+from bench_functions.trees import leaves, leaves_of
 from bench_functions.written import WRITTEN, with_written
+from checker.dump.composites import CAPTURED
+from checker.dump.model import CompositeKind
 from checker.frameworks.base import thread
-from checker.training.recorder.encoding import EncodedRecord, Encoder
+from checker.training.recorder.encoding import Change, EncodedRecord, Encoder
 from checker.training.recorder.gradients import find_wiring
-from checker.training.recorder.instrument import OPERATORS, RECEIVE_BUFFERS, Instrument
+from checker.training.recorder.instrument import OPERATORS, RECEIVE_BUFFERS, Inside, Instrument, Outside
 from checker.training.recorder.keepers import Keeper
 from checker.training.recorder.listener import Listener
+from checker.training.recorder.overwrites import OVERWRITTEN, overwrite_record
 from checker.training.recorder.taps import Tap, Taps
 from checker.training.sites import call_stack
 
 _WRITING_OPERATORS = {"__setitem__", *(name for name in OPERATORS if name.startswith("__i"))} - {"__invert__"}
 _PREDICATES = ("equal", "allclose", "is_nonzero", "__bool__")
+
+
+class _OpenComposites(threading.local):
+    def __init__(self) -> None:
+        self.open: list[tuple[str, Inside]] = []  # with the name of each one's record, outermost first
 
 
 class StepTracer(Listener):
@@ -27,10 +37,12 @@ class StepTracer(Listener):
         super().__init__([module for module, _ in modules])
         self.instrument = instrument
         self.keeper = keeper
-        self.encoder = Encoder(instrument, keeper.take if keeper.saves else None)
+        self.encoder = Encoder(instrument, keeper.take if keeper.saves else None, self._changed, keeper.checksums)
+        self.needs_programs = keeper.saves  # a compiled graph is judged on its recorded tensors alone
         self._lock = threading.RLock()  # backward passes run in a thread per device
         self._taps = Taps(instrument, keeper, self._lock)
         self._level = level
+        self._composites = _OpenComposites()
         self._module_names = {id(module): path for module, path in modules}
         self._counts: Counter[str] = Counter()
         self._awaited: dict[int, tuple[Any, EncodedRecord, Callable[[], None]]] = {}
@@ -58,6 +70,10 @@ class StepTracer(Listener):
         catalogued = f"Primitive.{name}" if api.startswith("Primitive.") else api
         writes = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__")) or catalogued in WRITTEN
         record, inputs = self._begin(record_name, args, kwargs, "attributes", attributes)
+        for entry in record.tensors:
+            if "subclass" in entry and not self._is_in_subclass():
+                gap = f"it takes a tensor that is {entry['subclass']}, for which no dense one stands in"
+                record.body["composite"] = {"kind": CompositeKind.SUBCLASS.value, "program": {"gap": gap}}
         before = self._edges_before(inputs)
         result = self._run(record, function, args, kwargs)
         if writes or "out" in kwargs or kwargs.get("inplace"):
@@ -72,6 +88,78 @@ class StepTracer(Listener):
         else:
             self.keeper.discard(record)
         return result
+
+    def call_composite(self, api: str, function: Callable, args: tuple, kwargs: dict, inside: Inside) -> Any:
+        """The calls that it makes are recorded too, and come before it."""
+        quietly, unobserved = partial(self.instrument.framework.quietly, gradients=True), self.instrument.unobserved
+        if not (name := self._name_if_wanted(api)):
+            try:
+                with self._within("", inside):
+                    return function(*args, **kwargs)
+            finally:
+                self.encoder.forget_statistics()
+        with quietly():
+            record, inputs = self._begin(name, args, kwargs)
+            before = self._edges_before(inputs)
+        record.inside, inside.is_recorded = inside, True
+        composite: dict[str, Any] = {"kind": inside.kind.value, "program": {"gap": "it raised"}}
+        record.body["composite"] = composite
+        backward = f"{name.removesuffix('forward')}backward"
+
+        def capture(tensor: Any) -> bool:
+            captured = record.body["input_kwargs"].setdefault(CAPTURED, [])
+            with quietly(), unobserved():
+                captured.append(self.encoder.encode(tensor, record, f"kwargs.{CAPTURED}.{len(captured)}", inputs))
+            if before is not None:
+                before.append(None)
+            return True
+
+        outside = Outside(self.encoder.knows, capture, partial(self._within, backward, inside))
+        with self._within(name, inside), inside.watching(inputs, outside):
+            result = self._run(record, function, args, kwargs)
+        with quietly():
+            with unobserved():
+                returned = leaves([result]) if leaves_of(self.instrument.framework.tensor_type, [result]) else []
+                written = inside.written(inputs)
+                results = (*returned, *(inputs[at] for at in written))
+                with self._within(name, inside):
+                    for value in results:
+                        self.recheck(value)
+                program = inside.program(results, lambda value: self.encoder.encode(value, EncodedRecord(""), "", []))
+            if "gap" in program or inside.kind is CompositeKind.COMPILED:
+                self.encoder.forget_statistics()
+            outputs = self._end(record, results, new=False)
+            composite.update(program=program, written=written)
+            self._keep(record, backward, inputs, before, outputs)
+        return result
+
+    def recheck(self, value: Any) -> None:
+        with self.instrument.unobserved():
+            if self.encoder.has_changed(value):
+                self._miss_a_write()
+
+    def _miss_a_write(self) -> None:
+        for _, inside in self._composites.open:
+            inside.miss_a_write()
+
+    def _is_in_subclass(self) -> bool:
+        return any(inside.kind is CompositeKind.SUBCLASS for _, inside in self._composites.open)
+
+    def _changed(self, change: Change) -> None:
+        if self._composites.open:
+            self._miss_a_write()
+        elif (record := overwrite_record(self.instrument, change)) and (name := self._name_if_wanted(OVERWRITTEN)):
+            record.name, record.parent, record.stack = name, self._parent(), call_stack()
+            with self._lock:
+                self.keeper.add_forward(record, None)
+
+    @contextmanager
+    def _within(self, name: str, inside: Inside) -> Iterator[None]:
+        self._composites.open.append((name, inside))
+        try:
+            yield
+        finally:
+            self._composites.open.pop()
 
     def call_module(self, function: Callable, module: Any, args: tuple, kwargs: dict) -> Any:
         """Modules have a parent in construct.json at every level, and records of their own above L1."""
@@ -189,6 +277,8 @@ class StepTracer(Listener):
         record = EncodedRecord(name, self._parent(), call_stack())
         inputs: list[Any] = []
         encode, body = self.encoder.encode, record.body
+        if (around := self._composites.open) and around[-1][0]:
+            body["within"] = around[-1][0]
         with self.instrument.unobserved():
             body["input_args"] = [encode(value, record, f"input.{i}", inputs) for i, value in enumerate(args)]
             body["input_kwargs"] = {k: encode(value, record, f"kwargs.{k}", inputs) for k, value in kwargs.items()}
