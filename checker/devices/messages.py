@@ -29,6 +29,11 @@ _NO_KERNEL = re.compile(
     r"|needs to be supplemented with an adapter|The supported input and output data types for|DispatchStub: "
     r"|'s backward, '\w+' only support"
 )
+# Something that the kernel needs is not installed: NNAL for ATB's operators, CANN's Python packages, or a compiler.
+_NOT_INSTALLED = re.compile(
+    "cannot open shared object file|Could not load this library|No module named|Ninja is required"
+    "|Error building extension"
+)
 # These words refuse a call only beside the name of a dtype or a device.
 _UNSUPPORTED = re.compile(r"(not|n't|un) ?(yet |currently )?(support|implement)|only support", re.IGNORECASE)
 _DTYPE_OR_DEVICE = re.compile(
@@ -51,6 +56,8 @@ def gist(error: BaseException) -> str:
 
 
 def _text(error: BaseException) -> str:
+    while isinstance(error, OSError) and error.__cause__:  # only the cause names the library that torch_npu lacks
+        error = error.__cause__
     return _TRIMMINGS.sub("", str(error).split("C++ Call Stack")[0])
 
 
@@ -66,7 +73,7 @@ def refusal(error: Exception) -> SkipReason | None:
     if is_out_of_memory(error):
         return SkipReason.RESOURCES
     unsupported = _UNSUPPORTED.search(text) and _DTYPE_OR_DEVICE.search(text)
-    if isinstance(error, NotImplementedError) or unsupported or _NO_KERNEL.search(text):
+    if isinstance(error, NotImplementedError) or unsupported or _NO_KERNEL.search(text) or _NOT_INSTALLED.search(text):
         return SkipReason.NO_KERNEL
     return None
 

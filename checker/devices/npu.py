@@ -1,9 +1,10 @@
 """What is particular to torch_npu: its storage formats, and the work that it hands to the host."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 import torch_npu
 
@@ -11,19 +12,14 @@ from checker.devices.autograd import TorchExecution
 from checker.devices.base import RAN_ON_HOST, Gradients, Placement
 from checker.frameworks.pytorch import npu_format
 from checker.inputs.layouts import axis_order, inverse
+from checker.scoring.precision import is_inexact
+
+_BACKENDS = torch._C._dispatch_keyset_full_after(torch.DispatchKey.BackendSelect)
 
 
 class Npu:
     def __init__(self) -> None:
-        self.fallbacks = 0  # operators that have run on the host for want of a kernel
         self._formats_by_default = torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT") != b"disable"
-        # torch_npu warns of a fallback once for each process, but fetches the operands this way every time.
-        self._library = torch.library.Library("aten", "IMPL")
-        self._library.impl("_to_cpu", self._to_host, "PrivateUse1")
-
-    def _to_host(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        self.fallbacks += 1
-        return [tensor.cpu() for tensor in tensors]
 
     def allow_formats(self, needed: bool) -> None:
         """A 910B has them off unless the training turned them on, and other operators then take other kernels too."""
@@ -37,13 +33,12 @@ class Npu:
 
     def execution(self, placements: Mapping[int, Placement], *parts: Any) -> TorchExecution:
         """`parts` are those of a TorchExecution."""
-        return _NpuExecution(self, placements, *parts)
+        return _NpuExecution(placements, *parts)
 
 
 class _NpuExecution(TorchExecution):
-    def __init__(self, npu: Npu, placements: Mapping[int, Placement], *parts: Any) -> None:
+    def __init__(self, placements: Mapping[int, Placement], *parts: Any) -> None:
         super().__init__(*parts)
-        self._npu = npu
         for at, placement in placements.items():
             if placement.npu_format and placement.npu_format != npu_format(self._given[at]):
                 self.notes.append(f"input tensor {at} could not be given its recorded format ({placement.npu_format})")
@@ -58,7 +53,35 @@ class _NpuExecution(TorchExecution):
 
     @contextmanager
     def _noting_fallbacks(self, direction: str) -> Iterator[None]:
-        before = self._npu.fallbacks
-        yield
-        if self._npu.fallbacks > before and (note := RAN_ON_HOST.format(direction)) not in self.notes:
+        # Some kernels read their lengths or indices on the host, and do the work itself on the device.
+        has_values = any(is_inexact(tensor) for tensor in self._given)
+        fetched = came_back = False
+
+        def on_transfer(source: torch.Tensor) -> None:
+            nonlocal fetched, came_back
+            came_back |= fetched and source.is_cpu
+            fetched |= not source.is_cpu and (is_inexact(source) or not has_values)
+
+        with _watching_transfers(on_transfer):
+            yield
+        if came_back and (note := RAN_ON_HOST.format(direction)) not in self.notes:
             self.notes.append(note)
+
+
+@contextmanager
+def _watching_transfers(on_transfer: Callable[[torch.Tensor], None]) -> Iterator[None]:
+    """Reports the source of each copy to or from the host, also of those inside a kernel.
+
+    torch_npu warns of work on the host only once for each process, and for some kernels not at all.
+    """
+
+    def copy(keys: torch.DispatchKeySet, target: torch.Tensor, source: Any, *rest: Any) -> torch.Tensor:
+        if not isinstance(source, torch.Tensor):  # Python is given a wrapped scalar as a number
+            source = torch.from_numpy(np.array(source))
+        if source.is_cpu != target.is_cpu:
+            on_transfer(source)
+        return torch.ops.aten.copy_.default.redispatch(keys & _BACKENDS, target, source, *rest)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("copy_", copy, "BackendSelect", with_keyset=True)  # no caller switches this key off
+        yield

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from checker.records import Status
+from checker.records import SkipReason, Status
 from tests.dumps import call, tensor, write_dump
 
 RECORD = """
@@ -66,6 +66,24 @@ def test_every_row_says_which_pass_ran_on_the_host(rig):
     passes = [[note.split()[-5] for note in result.notes if "on the host" in note] for result in results.values()]
     assert passes == [["forward", "backward"], ["forward"], []]
     assert {result.status for result in results.values()} == {Status.PASS}
+
+
+def test_a_kernel_that_goes_to_the_host_without_a_warning_is_noted_too(rig):
+    x, index = t(4, 6), t(4, 6, dtype="int64", low=0, high=3)
+    results = rig.judged(
+        call("Torch.scatter_reduce.0", [x, 0, index, x, "amax"], [x]),
+        call("Torch.linalg.inv.0", [t(4, 4)], [t(4, 4)]),  # on the host it copies a scalar
+        call("Tensor.cpu.0", [x], [x]),
+    )
+    assert ["on the host" in str(result.notes) for result in results.values()] == [True, True, False]
+    assert {result.status for result in results.values()} == {Status.PASS}
+
+
+def test_an_operator_whose_library_is_missing_is_a_skip_that_names_it(rig):
+    x, total = t(6, 4, dtype="bfloat16"), t(4, 4)
+    (result,) = rig.judged(call("NPU._npu_matmul_add_fp32.0", [x, x, total], [None])).values()
+    assert result.forward.skip_reason is SkipReason.NO_KERNEL
+    assert ".so: cannot open shared object file" in result.forward.message
 
 
 def test_results_record_the_variable_that_gives_the_exact_gelu(rig, tmp_path):

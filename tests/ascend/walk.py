@@ -40,6 +40,11 @@ def _usual_calls():
     return usual_calls()
 
 
+def _is_quantised(arguments):
+    """Its float32 tensors are then scales, which CANN takes in no other dtype."""
+    return any(tensor.dtype in (torch.int8, torch.float8_e4m3fn) for tensor in arguments.tensors)
+
+
 def _any_values(index, tested, *_):
     return Score(index, Status.PASS, "", dtype_name(tested.dtype), tuple(tested.shape))
 
@@ -69,7 +74,11 @@ class RowTask(Task):
             mock.patch("checker.judge.probes.repeat"),
         ):
             for arguments in self._documented() + calls:
-                if self._walk(session, case_of, arguments, walked) and walked.taken == 1:
+                if (
+                    self._walk(session, case_of, arguments, walked)
+                    and walked.taken == 1
+                    and not _is_quantised(arguments)
+                ):
                     halved = [x.bfloat16() if x.dtype == torch.float32 else x for x in arguments.tensors]
                     self._walk(session, case_of, arguments.with_tensors(halved), walked)
                 if walked.taken >= _CALLS_OF_A_ROW or (walked.has_no_kernel and len(walked.refusals) > 8):
