@@ -151,7 +151,7 @@ def build_trials(
         raise Skip(SkipReason.NO_REFERENCE, _STAYED_COMPILED if case.call.api.startswith("Jit.") else lacking)
     with rebuilding():
         dumped = _as_dumped(case, api)
-        readings: Iterable[tuple[int, Reading]] = enumerate(_readings(dumped))
+        readings: Iterable[tuple[int, Reading]] = enumerate(_readings(dumped, case.replay))
         if case.replay:  # recorded outputs meet every reading, and fitting one to them is put off until it is needed
             readings = sorted(readings, key=lambda pair: pair[1].guess.rank if pair[1].guess else 0)
         found = False
@@ -163,11 +163,12 @@ def build_trials(
             raise Skip(SkipReason.CANNOT_REBUILD, "no attributes fit the recorded shapes")
 
 
-def _readings(dumped: Trial) -> Iterator[Reading]:
+def _readings(dumped: Trial, replayed: bool) -> Iterator[Reading]:
     for reading in dumped.api.readings(dumped.arguments.with_tensors(dumped.arguments.tensors), dumped.recorded):
-        yield reading
-        if promoted := promoted_by_scalar(dumped.framework, reading, dumped.api, dumped.recorded):
-            yield promoted
+        promoted = promoted_by_scalar(dumped.framework, reading, dumped.api, dumped.recorded)
+        yield promoted or reading
+        if promoted and replayed:  # the CPU's kernel need not promote as the recorded one did
+            yield replace(reading, cpu_only=True)
 
 
 def _may_hold(reading: Reading, device: str | None) -> bool:

@@ -115,12 +115,20 @@ def test_mindspore_takes_these_calls_as_msprobe_dumps_them(rig):
         call("Tensor.__setitem__.1", [x, {"type": "slice", "value": [1, 3, None]}, ms(2, 8)], [None]),
         call("Mint.add.0", [half, ms()], [x]),
         call("Tensor.__sub__.0", [half, ms()], [x]),
+        call("Mint.maximum.0", [half, ms()], [x]),
+        call("Mint.atan2.0", [half, ms()], [x]),
         call("Mint.mul.0", [half, ms()], [half]),
         call("Primitive.a.FlashAttentionScore.0", [heads] * 3 + [bias], [rows, rows, ms(1, dtype="Float16"), heads]),
         framework="mindspore",
     )
     assert_all_pass(results)
     assert results["Mint.add.0"].notes == ["a 0-d tensor makes the result float32"]
+
+
+def test_a_wrong_kernel_that_promotes_is_blamed_for_its_values(rig):
+    rig.plant("Maximum:wrong")
+    widened = call("Mint.maximum.0", [ms(4, 8, dtype="Float16"), ms()], [ms(4, 8)])
+    assert_only_values_differ(rig.judged(widened, framework="mindspore"))
 
 
 def test_mindspores_packed_attention_is_rebuilt(rig):

@@ -39,6 +39,9 @@ _UNARY = {
 for name, function in _UNARY.items():
     kernel(name, "tensor out", function)
 
+kernel("Maximum", "tensor tensor out", np.maximum)
+kernel("Atan2", "tensor tensor out", np.arctan2)
+
 # The names for a tensor and for a number as the second operand.
 _BINARY = {
     ("Add", "Adds"): lambda x, y, alpha: x + alpha * y,
