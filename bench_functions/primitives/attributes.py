@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from bench_functions.api import Api, Arguments, Reading, Recorded, Unsupported
+from bench_functions.api import Api, Arguments, Reading, Recorded, Table, Unsupported
 from bench_functions.arguments import tensors
 from bench_functions.guesses import Guess
+from bench_functions.kernel_inputs import kernel_attributes
 
 Attributes = dict[str, Any]
 Outputs = Sequence[Recorded]
@@ -71,3 +72,17 @@ def inferred(
 def guessed(row: Api, name: str, *values: Any, complete: bool = False, **how: Any) -> Api:
     """For one attribute with a few usual values."""
     return inferred(row, name, lambda *_: ({name: value} for value in values), complete=complete, **how)
+
+
+def needing_attributes(table: Table) -> Table:
+    """Rows of kernels that seldom run outside a graph, whose dump has their attributes. Nothing is guessed."""
+
+    def needing(row: Api, names: list[str]) -> Api:
+        def restore(arguments: Arguments, recorded: Outputs) -> Iterable[Reading]:
+            if lost := [name for name in names if name not in arguments.kwargs]:
+                raise Unsupported(f"the dump does not hold this Primitive's {', '.join(lost)}")
+            return row.readings(arguments, recorded)
+
+        return row.derive(restore=restore) if names else row
+
+    return {name: needing(row, kernel_attributes(name)) for name, row in table.items()}

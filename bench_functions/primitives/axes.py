@@ -208,6 +208,9 @@ TABLE: Table = {
     "Tril": _triangle("tril"),
     "Triu": _triangle("triu"),
     "IndexAdd": inferred(FUNCTIONAL["index_add"], "axis", _every_axis(), tried=True),
+    "TensorScatterElements": inferred(
+        FUNCTIONAL["tensor_scatter_elements"], "axis", _every_axis(reduction=("none", "add")), tried=True
+    ),
     "BiasAdd": _BIAS_ADD.derive(restore=_in_one_dtype),
     "L2Normalize": inferred(
         TORCH["normalize"].derive(_unit_vectors), "axis", _every_axis(epsilon=(1e-4, 1e-12)), complete=False

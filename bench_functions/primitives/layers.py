@@ -267,6 +267,7 @@ TABLE: Table = {
     "BCEWithLogitsLoss": _loss(
         respelled(FUNCTIONAL["binary_cross_entropy_with_logits"], "*args, posWeight as pos_weight")
     ),
+    "KLDivLoss": _loss(FUNCTIONAL["kl_div"].derive(restore=None), complete=False),
     "SmoothL1Loss": _loss(FUNCTIONAL["smooth_l1_loss"], complete=False),
     "Dropout": _dropout(functional.dropout),
     "Dropout2D": _dropout(functional.dropout2d, 2),

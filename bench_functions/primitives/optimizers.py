@@ -1,17 +1,24 @@
 """MindSpore's optimizer kernels. Each reference gives the new state, in the order of `written.OPTIMIZER_KERNELS`."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from bench_functions.api import Api, Arguments, Function, Reading, Recorded, Table
-from bench_functions.arguments import Arg, store
+from bench_functions.api import Api, Arguments, Function, Reading, Recorded, Table, Unsupported
+from bench_functions.arguments import Arg, store, widened
+from bench_functions.canonical import only
 from bench_functions.constraints import all_of, non_negative
 from bench_functions.fusion.optimizers import State, adam, adam_weight_decay, optimizer, scalars
 from bench_functions.guesses import Guess
 from bench_functions.primitives.attributes import guessed
+from bench_functions.written import OPTIMIZER_KERNELS
+
+_MOMENTS_LOST = "the dump lacks the moments before this step, so the variable is judged against those after it"
+_NUDGE, _LEAST_NUDGE = 1e-4, 1e-30  # to measure a slope in float64
+_LEAST_SLOPE = 1e-3  # below it, the old moment has no part in the new one
 
 
 def _adam(var: Tensor, m: Tensor, v: Tensor, *args: Any, use_nesterov: bool = False, **_: Any) -> State:
@@ -122,9 +129,50 @@ def _row(reference: Function, *squares: int, **facts: Any) -> Api:
     return optimizer(reference, **facts)
 
 
+def _with_lost_moments(name: str, row: Api) -> Api:
+    """A kernel dump of a first step has the moments only as they were afterwards, and None in their places.
+
+    They are worked back from that, so that the variable's update can still be judged.
+    """
+    places = list(OPTIMIZER_KERNELS[f"Primitive.{name}"])
+
+    def restore(arguments: Arguments, recorded: Sequence[Recorded]) -> Iterator[Reading]:
+        lost = {output: at for output, at in enumerate(places) if arguments.get(at, default=...) is None}
+        if not lost:
+            yield from row.readings(arguments, recorded)
+            return
+        if any(output.values is None for output in recorded):
+            raise Unsupported("the dump holds the optimizer's moments only as they were after the call")
+        judged = only(*(output for output in range(len(places)) if output not in lost))
+        for reading in row.readings(arguments, recorded):
+            earlier = _worked_back(row.reference, reading.arguments, recorded, lost)
+            note = "; ".join(filter(None, (_MOMENTS_LOST, reading.note)))
+            yield replace(reading, arguments=earlier, note=note, api=row.derive(canonical=judged))
+
+    return row.derive(restore=restore)
+
+
+def _worked_back(step: Function, call: Arguments, after: Sequence[Recorded], lost: dict[int, int]) -> Arguments:
+    """`lost` has the argument's place for each output. Every new moment is piecewise linear in the old one."""
+    args = [widened(x) if isinstance(x, Tensor) and x.is_floating_point() else x for x in call.args]
+    targets = {output: widened(cast(Tensor, after[output].values)) for output in lost}
+    for output, at in lost.items():
+        args[at] = targets[output]
+    for output, at in [*lost.items()] * 2:  # again, in case the first move crossed a bend
+        old = args[at]
+        nudge = (old.abs() + targets[output].abs()) * _NUDGE + _LEAST_NUDGE
+        new = step(*args, **call.kwargs)[output]
+        slope = (step(*args[:at], old + nudge, *args[at + 1 :], **call.kwargs)[output] - new) / nudge
+        args[at] = old + ((targets[output] - new) / slope).where(slope > _LEAST_SLOPE, 0)
+    earlier = list(call.args)
+    for output, at in lost.items():
+        earlier[at] = args[at].to(after[output].dtype)
+    return Arguments(earlier, call.kwargs)
+
+
 _UNWRITTEN: dict[str, Any] = {"restore": _outputs_may_be_unwritten}
 
-TABLE: Table = {
+_ROWS: Table = {
     "Adam": guessed(_row(_adam, 2, **_UNWRITTEN), "use_nesterov", False, True, telling=True),
     "AdamWeightDecay": _row(adam_weight_decay, 2, **_UNWRITTEN),
     "ApplyAdaMax": _row(_adamax, 2),
@@ -140,3 +188,4 @@ TABLE: Table = {
     "ApplyRMSProp": _row(_rms_prop, 1, **_UNWRITTEN),
     "SGD": guessed(_row(_sgd), "nesterov", False, True, telling=True),
 }
+TABLE: Table = {name: _with_lost_moments(name, row) for name, row in _ROWS.items()}

@@ -1,6 +1,7 @@
 """Primitives without attributes: each is a function of `ops` or `mint` under another name."""
 
 import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from bench_functions import fusion, mindspore_ops, mindspore_tensor, mint
 from bench_functions.adapters import respelled
-from bench_functions.api import Api, Kind, Table
+from bench_functions.api import Api, Arguments, Kind, Reading, Recorded, Table, Unsupported
 from bench_functions.arguments import plain
 from bench_functions.canonical import only
 from bench_functions.pytorch import TORCH
@@ -30,7 +31,7 @@ _OTHER_NAMES = {
     "RealDiv": "Functional.div",
     **dict.fromkeys(("DivMod", "Divs"), "Mint.div"),
 }
-_AS_OPS = """ACos Abs Acosh Add AddN AddRmsNorm Addcdiv Addcmul Angle Asin Asinh Assign AssignAdd AssignSub Atan Atan2
+_AS_OPS = """ACos Abs Acosh Add AddN AddRmsNorm Addcdiv Addcmul Angle Asin Asinh Assign Atan Atan2
     Atanh BitwiseAnd BitwiseOr BitwiseXor BroadcastToView Cast Ceil Conj Cos Cosh Dense Diag Digamma Div Equal Erf Erfc
     Erfinv Exp ExpandDims ExpandDimsView Expm1 Eye FastGeLU Fill Flatten Floor FloorDiv FloorMod GatherD GatherNd
     Greater GreaterEqual GroupedMatmulV4 Hypot Identity Imag Inv Invert IsFinite IsInf IsNan Lerp Less LessEqual Lgamma
@@ -45,7 +46,7 @@ _AS_MINT = """AcosExt AddExt AddScalar Addmm Arange ArgMaxExt ArgMinExt ArgSort 
     PowTensorScalar ProdExt RemainderTensorScalar RemainderTensorTensor RepeatInterleaveInt RepeatInterleaveTensor
     SelectExtView SortExt SplitTensor SplitTensorView SplitWithSize SplitWithSizeView Std SubExt SubScalar SumExt
     TopkExt TransposeExtView TrilExt Var ZerosLikeExt"""
-_AS_MINT_LAYERS = """AdaptiveAvgPool2DExt AvgPool2D Conv2DExt Conv2DPadding Conv3DExt ConvTranspose2D Embedding GeluExt
+_AS_MINT_LAYERS = """AdaptiveAvgPool2DExt AvgPool2D Conv2DExt Conv2DPadding Conv3DExt ConvTranspose2D Embedding
     Hardtanh L1LossExt LeakyReLUExt LogSoftmaxExt MSELossExt MishExt SeLUExt SoftplusExt"""
 
 
@@ -71,6 +72,20 @@ def _cast_floats(dtype: torch.dtype, data: Any) -> Any:
     return map_leaves(lambda x: x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x, data)
 
 
+def _accumulator(row: Api, sign: int) -> Api:
+    """A kernel dump may have lost the variable's value before the call, which is then None."""
+
+    def restore(call: Arguments, recorded: Sequence[Recorded]) -> Iterable[Reading]:
+        if call.get(0, "variable") is not None:
+            return row.readings(call, recorded)
+        after, value = recorded[0].values, call.args[1]
+        if after is None or not (after == sign * value).all():
+            raise Unsupported("the dump holds the variable only as it was after the call")
+        return [Reading(Arguments([torch.zeros_like(after), value]), "the variable is taken to start at 0")]
+
+    return row.derive(restore=restore)
+
+
 _FIRST_ARGUMENT = Api(lambda value, *_: value, Kind.EXACT)
 
 TABLE: Table = {
@@ -80,15 +95,18 @@ TABLE: Table = {
     "GroupNorm": FUNCTIONS["MintFunctional.group_norm"].derive(canonical=only(0)),  # it adds its statistics
     **{name: FUNCTIONS[function] for name, function in _OTHER_NAMES.items()},
     **dict.fromkeys(("SliceExt", "SliceExtView"), Api(_slice, Kind.EXACT)),
-    **dict.fromkeys(("Depend", "Contiguous"), _FIRST_ARGUMENT),
+    **dict.fromkeys(("Depend", "Contiguous", "TensorMove"), _FIRST_ARGUMENT),
     "SameTypeShape": _FIRST_ARGUMENT.derive(path="mindspore.ops.operations._inner_ops.SameTypeShape"),
     "AddLayerNormV2": respelled(FUNCTIONAL["add_layer_norm"], "*args, additionalOut as additional_output"),
+    "AssignAdd": _accumulator(FUNCTIONAL["assign_add"], 1),
+    "AssignSub": _accumulator(FUNCTIONAL["assign_sub"], -1),
     "InplaceCopy": FUNCTIONS["Tensor.copy_"],
     "Scatter": FUNCTIONS["Tensor.scatter"],
     "DType": Api(lambda x: x.dtype, Kind.EXACT),
     "DivNoNan": TORCH["div"].derive(_divide_or_zero, restore=None),
     "FillV2": Api(lambda shape, value: torch.as_tensor(value).expand(plain(shape)), Kind.EXACT),
     "GeLU": respelled(FUNCTIONAL["gelu"], "input, *, approximate='tanh'"),
+    "GeluExt": respelled(FUNCTIONS["MintFunctional.gelu"], "input, /, approximate"),
     "MixedPrecisionCast": Api(
         _cast_floats, Kind.EXACT, casts=True, path="mindspore.ops.operations._inner_ops.MixedPrecisionCast"
     ),

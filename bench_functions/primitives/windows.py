@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bench_functions.adapters import adapted, converted
-from bench_functions.api import Api, Arguments, Table
+from bench_functions.api import Api, Arguments, Kind, Table
 from bench_functions.arguments import Arg, plain, spread
 from bench_functions.mindspore_ops.layers import avg_pool, conv, padded, same_padding
 from bench_functions.primitives.attributes import Attributes, Outputs, inferred
@@ -228,6 +228,16 @@ def _resize_bilinear(x: Tensor, size: Any, align_corners: bool = False, half_pix
     return x
 
 
+def _resize_nearest(x: Tensor, size: Any, align_corners: bool = False, half_pixel_centers: bool = False) -> Tensor:
+    """Positions are worked out in single precision, as the kernels do."""
+    for axis, length in enumerate(plain(size), 2):
+        source, position = x.shape[axis], torch.arange(length, dtype=torch.float32, device=x.device)
+        scale = (source - 1) / (length - 1) if align_corners and length > 1 else source / length
+        position = (position + 0.5 * half_pixel_centers) * scale + 0.5 * align_corners
+        x = x.index_select(axis, position.long().clamp(max=source - 1))
+    return x
+
+
 def _corners(*_: Any) -> list[Attributes]:
     return [{"align_corners": corners, "half_pixel_centers": centres} for corners, centres in _CORNERS]
 
@@ -266,4 +276,7 @@ TABLE: Table = {
     "AdaptiveAvgPool3D": _adaptive("adaptive_avg_pool3d", 3),
     "AdaptiveMaxPool2D": _adaptive("adaptive_max_pool2d_with_indices", 2),
     "ResizeBilinearV2": inferred(TORCH["interpolate"].derive(_resize_bilinear), "align_corners", _corners),
+    "ResizeNearestNeighborV2": inferred(
+        Api(_resize_nearest, Kind.EXACT, gradient=Kind.SUMMING), "align_corners", _corners
+    ),
 }

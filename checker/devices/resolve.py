@@ -16,7 +16,12 @@ NAMESPACES: dict[str, dict[str, tuple[str, ...]]] = {
         "Mint": ("mindspore.mint",),
         "MintFunctional": ("mindspore.mint.nn.functional",),
         "Functional": ("mindspore.ops", "mindspore.ops.auto_generate", "mindspore.ops.functional"),
-        "Primitive": ("mindspore.ops", "mindspore.ops.operations", "mindspore.ops.auto_generate"),
+        "Primitive": (
+            "mindspore.ops",
+            "mindspore.ops.operations",
+            "mindspore.ops.auto_generate",
+            "mindspore.ops.operations._grad_ops",
+        ),
     },
     "pytorch": {
         "Torch": ("torch",),

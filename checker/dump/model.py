@@ -29,6 +29,7 @@ class TensorSpec:
     strides: tuple[int, ...] | None = None  # only when known and not contiguous
     checksum: str | None = None
     data_name: str | None = None  # set when the real values are meant to be used
+    of_kernel: bool = False  # its file is from a kernel dump, whose headers can be wrong
     is_array: bool = False  # a NumPy array, not a framework tensor
     device: str | None = None
     npu_format: int | None = None  # CANN's number for how it lay in memory, if not in rows: 29 is FRACTAL_NZ
@@ -160,7 +161,7 @@ class Site:
 
 @dataclass(slots=True)
 class Dump:
-    """One dump.json."""
+    """One dump.json, or the kernels of one step of one rank."""
 
     path: Path
     label: str  # what row names start with: "step0/rank1/", or "" for a dump that stands alone
@@ -173,6 +174,7 @@ class Dump:
     calls: list[Call]  # API calls, in the order of their first record
     modules: list[Call]  # module calls and parameter gradients
     is_own: bool = False  # `checker.record` wrote it
+    sites: dict[str, Site] | None = None  # by call name, where no stack.json holds them
     source: str = ""  # the file, folder or archive that the user named
 
 

@@ -17,16 +17,22 @@ _FRAMEWORK = re.compile(
 )
 
 
+def is_framework_file(path: str) -> bool:
+    return bool(_FRAMEWORK.search(path.replace("\\", "/")))
+
+
 def read_sites(dump: Dump, names: Iterable[str]) -> dict[str, Site]:
     """By call name, without the dump's label. Calls of which nothing is known are left out."""
     wanted = set(names)
     if not wanted:
         return {}
+    if dump.sites is not None:
+        return {name: dump.sites[name] for name in wanted & dump.sites.keys()}
     stacks, parents = read_stacks(dump, wanted), read_parents(dump)
     sites = {}
     for name in wanted:
         frames = [frame for text in stacks.get(name, ()) if (frame := _FRAME.match(text))]
-        own = (frame for frame in frames if not _FRAMEWORK.search(frame[1].replace("\\", "/")))
+        own = (frame for frame in frames if not is_framework_file(frame[1]))
         frame = next(own, frames[0] if frames else None)
         parent = parents.get(name)
         module = parent and (module_path(parent) or parent)

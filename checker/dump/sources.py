@@ -49,14 +49,16 @@ def _open(path: Path, scratch: str | Path | None, max_unpacked: int) -> Iterator
     if not os.path.exists(path):
         raise InputError(f"{path} does not exist")
     if path.is_dir():
-        yield _read_all(_find_dumps(path), max_unpacked)
+        yield _read_folder(path, max_unpacked)
+    elif path.name == "statistic.csv":
+        yield _read_folder(path.parent, max_unpacked)
     elif archive_kind(path) is None:
         yield _read_all([path], max_unpacked)
     else:
         with scratch_folder(scratch) as folder:
             unpack(path, folder, max_unpacked)
             try:
-                dumps = _read_all(_find_dumps(folder), max_unpacked)
+                dumps = _read_folder(folder, max_unpacked)
             except InputError as error:
                 raise type(error)(str(error).replace(str(folder), str(path))) from None
             yield dumps
@@ -110,11 +112,26 @@ def _labels(paths: list[Path]) -> list[str]:
     return [printable("".join(f"{part}/" for part in folder.relative_to(common).parts)) for folder in folders]
 
 
-def _find_dumps(root: Path) -> list[Path]:
+def _read_folder(root: Path, max_bytes: int) -> list[Dump]:
     if paths := list(_walk(root)):
         _require_every_rank(root, paths)
-        return paths
-    # A renamed dump, such as api_info.json, counts when it is the only candidate.
+        return _read_all(paths, max_bytes)
+    return _kernel_dumps(root) or _read_all(_renamed_dump(root), max_bytes)
+
+
+def _kernel_dumps(root: Path) -> list[Dump]:
+    from checker.dump.kernels import read_kernel_dumps  # it loads NumPy
+    from checker.dump.kernels.launches import holds_kernels
+
+    folders = [folder for folder, _, names in _folders(root) if holds_kernels(names)]
+    if not folders:
+        return []
+    _require_every_rank(root, [folder / "kernels" for folder in folders], "kernel's tensors")
+    return read_kernel_dumps(folders)
+
+
+def _renamed_dump(root: Path) -> list[Path]:
+    """Such as api_info.json. It counts when it is the only candidate."""
     renamed = [
         folder / name
         for folder, _, names in _folders(root)
@@ -125,11 +142,12 @@ def _find_dumps(root: Path) -> list[Path]:
         _require_every_rank(root, renamed)
         return renamed
     raise InputError(
-        f"{root} holds no dump.json. Pass the dump's own folder or file. A dump of level L2 has none: dump at level L1."
+        f"{root} holds no dump.json. Pass the dump's own folder or file. Of level L2, only MindSpore's "
+        "dumps of a graph as .npy files or statistic.csv can be read; otherwise dump at level L1."
     )
 
 
-def _require_every_rank(root: Path, paths: list[Path]) -> None:
+def _require_every_rank(root: Path, paths: list[Path], content: str = "dump.json") -> None:
     """A verdict on the other ranks would pass for one on the whole step."""
     filled = {folder for path in paths for folder in (path.parent.resolve() / path.name).parents}
     missing = []
@@ -143,8 +161,8 @@ def _require_every_rank(root: Path, paths: list[Path]) -> None:
         first, *others = sorted({str(folder) for folder in missing}, key=natural_order)
         also = f", nor do {len(others):,} more, such as {printable(others[0])}" if others else ""
         raise InputError(
-            f"{printable(first)} has no dump.json{also}. Its process may have crashed, or the copy is incomplete. "
-            "Put the file there under that name, or move the folder away to check the rest."
+            f"{printable(first)} has no {content}{also}. Its process may have crashed, or the copy is incomplete. "
+            "Put what is missing there under its own name, or move the folder away to check the rest."
         )
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from checker.dump.files import tensor_path
+from checker.dump.kernel_files import kernel_array
 from checker.dump.model import TensorSpec
 from checker.dump.shared_memory import LEAST_MAPPED, Region
 from checker.errors import InputError
@@ -54,9 +55,11 @@ def _mapped(path: Path, offset: int, dtype: torch.dtype, shape: tuple[int, ...])
 
 
 def _read_npy(path: Path, spec: TensorSpec) -> torch.Tensor:
-    mapped = np.load(path, mmap_mode="r", allow_pickle=False)  # nothing is allocated yet
+    # Nothing large is allocated yet.
+    mapped = kernel_array(path, spec) if spec.of_kernel else np.load(path, mmap_mode="r", allow_pickle=False)
     _check_shape(mapped.shape, spec)
-    if mapped.nbytes >= LEAST_MAPPED and mapped.dtype.isnative and mapped.flags.c_contiguous and mapped.flags.aligned:
+    is_plain = mapped.dtype.isnative and mapped.flags.c_contiguous and mapped.flags.aligned
+    if isinstance(mapped, np.memmap) and mapped.nbytes >= LEAST_MAPPED and is_plain:
         return _mapped(path, mapped.offset, torch.from_numpy(np.empty(0, mapped.dtype)).dtype, mapped.shape)
     return torch.from_numpy(np.array(mapped, dtype=mapped.dtype.newbyteorder("="), order="C"))
 

@@ -20,6 +20,7 @@ FAULTS = {
         "the gradients have one axis too many": "Mint.cdist Functional.cdist",
         "the gradient of a 0-d input raises": "Functional.mvlgamma Tensor.mvlgamma",
         "the gradient of a broadcast input raises": "Functional.nextafter Tensor.nextafter",
+        "the gradient of this gradient raises": "Primitive.SoftmaxBackward",
         "the gradient of a batch raises": "Functional.cholesky_inverse Tensor.cholesky_inverse",
     },
 }

@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+from importlib import import_module
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from bench_functions.arguments import tensors
 from bench_functions.guesses import Guess
 from bench_functions.primitives import TABLE
 from bench_functions.written import giving_written
+from checker.devices.resolve import NAMESPACES
 
 ms = pytest.importorskip("mindspore")
 GENERATOR = torch.Generator().manual_seed(0)
@@ -151,7 +153,9 @@ CASES = [
 def primitive(name):
     if isinstance(path := TABLE[f"Primitive.{name}"].path, str):
         return pkgutil.resolve_name(path)
-    return next(getattr(at, name) for at in (ms.ops, ms.ops.operations, ms.ops.auto_generate) if hasattr(at, name))
+    return next(
+        getattr(at, name) for at in map(import_module, NAMESPACES["mindspore"]["Primitive"]) if hasattr(at, name)
+    )
 
 
 def on_device(name, args, attributes):
@@ -199,6 +203,8 @@ def test_a_primitive_is_judged_with_and_without_its_attributes(name, attributes,
 
 def test_every_row_names_a_primitive_and_no_attribute_goes_unnoticed():
     for key, row in TABLE.items():
+        if key == "Primitive.TensorMove":  # only the compiler makes it
+            continue
         kind = primitive(key.removeprefix("Primitive."))
         attributes = set(inspect.signature(kind.__init__).parameters) - {"self", "use_locking", "Seed0", "Seed1"}
         assert issubclass(kind, ms.ops.Primitive)

@@ -11,10 +11,11 @@ from checker.analysis.compare.table import header
 from checker.analysis.compare.totals import totals
 from checker.analysis.conclusion import Conclusion
 from checker.analysis.findings import MOST_FINDINGS, Culprit, add_sites, conclude
+from checker.analysis.opening import open_measured
 from checker.analysis.timeline import Record
 from checker.dump.model import Dump
 from checker.dump.reader import collector_paused
-from checker.dump.sources import Source, open_dumps
+from checker.dump.sources import Source
 from checker.errors import InputError, OptionError
 from checker.reports.folder import results_folder
 from checker.reports.tables import write_lines
@@ -39,7 +40,7 @@ def compare(
     if tolerance is not None and not 0 <= tolerance < 1:
         raise OptionError(f"tolerance must be from 0 to below 1, not {tolerance}")
     selection = Selection((exclude,) if isinstance(exclude, str) else tuple(exclude), level, mapping or {})
-    with collector_paused(), open_dumps(target) as targets, open_dumps(golden) as goldens:
+    with collector_paused(), open_measured(target) as targets, open_measured(golden) as goldens:
         pairs = _pair_dumps(targets, goldens)
         mode = _mode([dump for pair in pairs for dump in pair], tolerance)
         traces = [ComparedDumps(*pair, mode, tolerance, selection) for pair in pairs]

@@ -11,10 +11,10 @@ from checker.analysis.graph.dot import legend, to_dot, to_svg
 from checker.analysis.graph.folding import fold
 from checker.analysis.graph.from_dump import graph_of_dump
 from checker.analysis.graph.model import Graph, worst
+from checker.analysis.opening import open_measured
 from checker.analysis.overflow import SearchedDump
 from checker.dump.model import Dump
 from checker.dump.reader import collector_paused
-from checker.dump.sources import open_dumps
 from checker.errors import InputError, OptionError
 from checker.reports.folder import results_folder, writing
 from checker.reports.pages import write_answer
@@ -47,7 +47,7 @@ def draw_graph(
     sources = {}
     with collector_paused():
         if isinstance(source, (str, os.PathLike, list)):
-            with open_dumps(source) as dumps:
+            with open_measured(source) as dumps:
                 graph, sources = _graph_of_dumps(dumps, results), {"Dump": dumps[0].source}
         else:
             from checker.analysis.graph.autograd import autograd_of

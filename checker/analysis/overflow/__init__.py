@@ -9,11 +9,12 @@ from bench_functions.traits import is_communication
 from checker.analysis.conclusion import Conclusion
 from checker.analysis.dataflow import makers_of_gradient
 from checker.analysis.findings import MOST_FINDINGS, Culprit, Plot, add_sites, conclude, describe_tensors
+from checker.analysis.opening import open_measured
 from checker.analysis.overflow.search import FLAG, NAN, POSITIVE, Event, OverflowSearch, in_words, kind_of, symptoms_of
 from checker.analysis.timeline import Record, arguments_of, hides_gradient, place_among_ranks, timeline
 from checker.dump.model import CompositeKind, Dump
 from checker.dump.reader import collector_paused
-from checker.dump.sources import Source, open_dumps
+from checker.dump.sources import Source
 from checker.errors import InputError
 from checker.options import Options
 from checker.reports.folder import results_folder
@@ -37,7 +38,7 @@ def find_overflow(
 ) -> Conclusion:
     """Writes summary.json, report.html and a CSV of the affected records in `out`."""
     Options(device=device)
-    with open_dumps(dump) as dumps:
+    with open_measured(dump) as dumps:
         with collector_paused():
             traces = [SearchedDump(each) for each in dumps]
         notes = _notes(traces)
