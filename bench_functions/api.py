@@ -144,6 +144,9 @@ class Api:
     autocast: bool = False
     # It may write to its arguments. If it returns None, its first argument is judged.
     mutates: bool = False
+    # Per output of such a row: the argument whose new values it is, picked as an `Arg` does. None: the first output
+    # is the first argument, unless the reference writes to arguments itself. See also `written.WRITTEN`.
+    stored_in: tuple[Callable[[Arguments], Any] | None, ...] | None = None
     # The output's shape depends on the input's values (nonzero, unique).
     data_shaped: bool = False
     # Where the device finds the function, when not under its dumped name: a full dotted path, or the function.

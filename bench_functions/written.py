@@ -33,6 +33,8 @@ OPTIMIZER_KERNELS = {
     for name, keywords in _OPTIMIZER_STATE.items()
 }
 
+_RETURN_ONE = ("ApplyCenteredRMSProp", "ApplyFtrl", "ApplyGradientDescent", "ApplyMomentum", "ApplyRMSProp", "SGD")
+
 # By dumped name: the position and the keyword of each.
 WRITTEN: dict[str, dict[int, str]] = {
     **OPTIMIZER_KERNELS,
@@ -76,6 +78,15 @@ def with_written(name: str, result: Any, args: Sequence[Any], kwargs: Mapping[st
         result = ()
     returned = result if isinstance(result, tuple) else (result,)
     return *returned, *written_arguments(name, args, kwargs)
+
+
+def without_written(name: str, outputs: Any) -> Any:
+    """What the call itself returns, from a reference's outputs."""
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    if name in OPTIMIZER_KERNELS:
+        return outputs[0] if name.removeprefix("Primitive.") in _RETURN_ONE else outputs
+    returned = outputs[: -len(WRITTEN[name])]
+    return returned if len(returned) > 1 else next(iter(returned), None)
 
 
 def giving_written(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,6 +8,8 @@ __version__ = "0.1.0"
 _HOMES = {
     "check": "checker.pipeline",
     "record": "checker.training.record",
+    "substitute": "checker.training.substitution",
+    "impact": "checker.training.impact",
     "Monitor": "checker.training.monitor",
     "snapshot": "checker.training.snapshot",
     "seed_all": "checker.training.seed",

@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from bench_functions.api import Table, Unsupported
-from bench_functions.arguments import at_least_single
+from bench_functions.arguments import Arg, at_least_single
 from bench_functions.ascend.rows import of_mindspeed, of_vllm, share_out, signed_row, spans
 from bench_functions.constraints import wrapped
 
@@ -97,8 +97,8 @@ TABLE: Table = {
     ),
     **of_vllm(
         bgmv_shrink=_adding(lora, f"{_BY_TOKEN}, scale", valid=_known_adapters),
-        bgmv_expand=_adding(lora, f"{_BY_TOKEN}, {_SLICE}", valid=_known_adapters),
+        bgmv_expand=_adding(lora, f"{_BY_TOKEN}, {_SLICE}", valid=_known_adapters, stored_in=(Arg(3, "y"),)),
         sgmv_shrink=_adding(lora, f"{_BY_SEQUENCE}, scale", valid=_known_adapters),
-        sgmv_expand=_adding(lora, f"{_BY_SEQUENCE}, {_SLICE}", valid=_known_adapters),
+        sgmv_expand=_adding(lora, f"{_BY_SEQUENCE}, {_SLICE}", valid=_known_adapters, stored_in=(Arg(4, "y"),)),
     ),
 }

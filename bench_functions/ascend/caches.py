@@ -10,6 +10,7 @@ import torch
 from torch import Generator, Tensor
 
 from bench_functions.api import Api, Function, Kind, Table, Unsupported
+from bench_functions.arguments import Arg
 from bench_functions.ascend.rows import Open, leading, of_vllm, open_row, partly, share_out
 from bench_functions.constraints import distinct
 
@@ -137,7 +138,7 @@ TABLE: Table = {
     "NPU.npu_scatter_pa_kv_cache": cache_writer(write_caches, f"{_BOTH}, slot_mapping as slots, *, {_COMPRESSED}"),
     "NPU.npu_scatter_pa_cache": cache_writer(
         lambda **named: write_caches(cache_mode="Norm", **named)[0], f"key, slot_mapping as slots, *, {_COMPRESSED}"
-    ),
+    ).derive(stored_in=(Arg(None, "key_cache"),)),
     "NPU.npu_gather_pa_kv_cache": open_row(
         gather_caches,
         "key_cache, value_cache, block_tables as table, seq_lens as lengths, key, value",

@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from bench_functions.api import Kind, Table
-from bench_functions.arguments import at_least_single
+from bench_functions.arguments import INPUT, Arg, at_least_single
 from bench_functions.ascend.rows import near, of_mindspeed, open_row, signed_row, unjudged
 from bench_functions.fusion.optimizers import adam_w, scalars
 
@@ -100,6 +100,7 @@ TABLE: Table = {
         "scale_backoff_factor as backoff, growth_interval as interval",
         Kind.POINTWISE,
         mutates=True,
+        stored_in=(INPUT,),
     ),
     **of_mindspeed(
         "npu_apply_fused_adamw_v2",
@@ -124,6 +125,7 @@ TABLE: Table = {
             Kind.ROWWISE,
             valid_state,
             mutates=True,
+            stored_in=(Arg(1, "var"), Arg(2, "m"), Arg(3, "v"), Arg(4, "s")),
             updates=True,
         ),
     ),

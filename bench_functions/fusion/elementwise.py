@@ -157,7 +157,9 @@ _TORCH_NPU: Table = {
     "npu_rotary_mul": _ROTARY,
     "npu_rotary_mul_backward": _summing(gradient_function(_ROTARY.reference, 3)),
     "npu_apply_rotary_pos_emb": _rotating(
-        spelled(rotary_pair, "query, key, cos, sin, layout: ignored, rotary_mode as mode"), mutates=True
+        spelled(rotary_pair, "query, key, cos, sin, layout: ignored, rotary_mode as mode"),
+        mutates=True,
+        stored_in=(Arg(0, "query"), Arg(1, "key")),
     ),
     "npu_scaled_masked_softmax": fused(masked_softmax, canonical=_without_masked_rows),
     "npu_scaled_masked_softmax_backward": fused(masked_softmax_backward),

@@ -112,7 +112,7 @@ def _adam(step: Callable[..., None]) -> Api:
 
 
 _TABLE_ROWS = indices_in_range(Arg(1, "indices"), size_along(0, Arg(0, "weight")))
-_BATCH_NORM: dict[str, Any] = {"mutates": True, "constrain": non_negative(Arg(4, "running_var"))}
+_BATCH_NORM: dict[str, Any] = {"mutates": True, "stored_in": (), "constrain": non_negative(Arg(4, "running_var"))}
 _SAVING = rows.normalising("_batch_norm_impl_index _native_batch_norm_legit native_batch_norm", **_BATCH_NORM)
 _COUNTS = all_of(non_negative(Arg(2, "invstd")), constraints.within(Arg(7, "counts"), 1))
 
@@ -135,10 +135,12 @@ TABLE: Table = {
     **rows.accumulating("_convolution convolution", autocast=True),
     **rows.summing("gru_cell lstm_cell rnn_relu_cell rnn_tanh_cell", autocast=True),
     **rows.accumulating("_adaptive_avg_pool2d affine_grid_generator grid_sampler grid_sampler_2d grid_sampler_3d"),
-    **rows.accumulating("batch_norm_update_stats", mutates=True),
+    **rows.accumulating("batch_norm_update_stats", mutates=True, stored_in=()),
     "batch_norm_stats": Api(batch_norm_stats, Kind.SUMMING),
     "batch_norm_elemt": Api(batch_norm_elemt, Kind.ROWWISE, composite=True),
-    "batch_norm_gather_stats": Api(batch_norm_gather_stats_with_counts, Kind.SUMMING, constrain=_COUNTS, mutates=True),
+    "batch_norm_gather_stats": Api(
+        batch_norm_gather_stats_with_counts, Kind.SUMMING, constrain=_COUNTS, mutates=True, stored_in=()
+    ),
     "batch_norm_backward_reduce": Api(batch_norm_backward_reduce, Kind.SUMMING),
     "batch_norm_backward_elemt": Api(batch_norm_backward_elemt, Kind.ROWWISE, composite=True),
     **rows.normalising("_weight_norm", gradient=Kind.SUMMING),

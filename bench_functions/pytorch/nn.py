@@ -113,6 +113,7 @@ _CLASS_TARGETS = class_targets(ignore_index=Arg(4, "ignore_index", default=-100)
 _LINEAR_TARGETS = class_targets(
     Arg(2, "target"), lambda call: call.get(1, "linear_weight")[None], Arg(None, "ignore_index", default=-100)
 )
+_KEEPS_INPUT: dict[str, Any] = {"mutates": True, "stored_in": ()}  # it updates statistics or a table
 
 TABLE: Table = {
     **rows.exact("channel_shuffle hardshrink hardtanh pixel_shuffle pixel_unshuffle relu relu6 threshold"),
@@ -127,7 +128,7 @@ TABLE: Table = {
         ),
         Arg(3, "max_norm"),
         kind=Kind.ROWWISE,
-        mutates=True,
+        **_KEEPS_INPUT,
     ),
     **rows.pointwise("celu elu gelu glu leaky_relu logsigmoid mish prelu selu sigmoid silu softsign tanh"),
     **rows.pointwise("hardsigmoid hardswish softplus softshrink"),
@@ -138,14 +139,16 @@ TABLE: Table = {
     **rows.normalising("group_norm", gradient=Kind.SUMMING),
     # Its MindSpore counterpart has a second output.
     **rows.normalising("rms_norm", restore=_explicit_epsilon, canonical=canonical.only(0)),
-    **rows.normalising("batch_norm instance_norm", gradient=Kind.SUMMING, mutates=True, constrain=_RUNNING_VARIANCE),
+    **rows.normalising("batch_norm instance_norm", gradient=Kind.SUMMING, constrain=_RUNNING_VARIANCE, **_KEEPS_INPUT),
     **rows.accumulating(_PRODUCTS, autocast=True),
     **rows.accumulating(_POOLS),
     **rows.summing(_LOSSES),
     **rows.summing("affine_grid cosine_similarity kl_div lp_pool1d lp_pool2d lp_pool3d pairwise_distance pdist"),
     **rows.accumulating("fold grid_sample interpolate upsample upsample_bilinear upsample_nearest"),
     **rows.accumulating(
-        "embedding_bag", mutates=True, constrain=all_of(_TABLE_ROWS, bag_offsets(INPUT, Arg(9, "include_last_offset")))
+        "embedding_bag",
+        constrain=all_of(_TABLE_ROWS, bag_offsets(INPUT, Arg(9, "include_last_offset"))),
+        **_KEEPS_INPUT,
     ),
     **rows.summing("nll_loss", constrain=_CLASS_TARGETS),
     **rows.summing("cross_entropy", constrain=_CLASS_TARGETS, saturates=True),

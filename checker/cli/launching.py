@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -30,8 +30,17 @@ _NO_PYTHON = (
 )
 
 
-def launch(tool: str, options: dict[str, Any], args: argparse.Namespace, idle: str) -> int:
-    """Runs `checker.training.launch.<tool>` in the command. `idle` begins the message if it had nothing to do."""
+def launch(
+    tool: str,
+    options: dict[str, Any],
+    args: argparse.Namespace,
+    idle: str,
+    conclude: Callable[[Sequence[Note]], list[Note]] = list,
+) -> int:
+    """Runs `checker.training.launch.<tool>` in the command. `idle` begins the message if it had nothing to do.
+
+    `conclude` turns the notes of the processes that have finished into those that are shown.
+    """
     if not args.command_line:
         raise OptionError(f"name the command after `--`, as in: apicheck {tool} ... -- python train.py")
     with tempfile.NamedTemporaryFile(prefix="apicheck-launch-") as file:
@@ -41,6 +50,8 @@ def launch(tool: str, options: dict[str, Any], args: argparse.Namespace, idle: s
         if notes[0].stage < Stage.ENDED_IDLE and (left := _left_running(plan)):
             _say(f"the command has left {count(left, 'Python')} running, in which `apicheck {tool}` goes on")
             return status
+    if notes[0].stage == Stage.FINISHED:
+        notes = conclude(notes)
     has_worked = notes[0].stage >= Stage.WORKED
     for text in dict.fromkeys(note.text for note in notes):
         _say(text if has_worked else f"{idle}: {text}")

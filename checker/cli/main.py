@@ -18,6 +18,7 @@ COMMANDS = {
     "run": "check every API call of a dump",
     "record": "dump the steps of a training command, with no edit of its script",
     "monitor": "write statistics of each step of a training command, and alert on NaN and spikes",
+    "substitute": "run chosen APIs of a training command on the bench, to train past a wrong kernel",
     "serve": "serve the checks over HTTP",
     "apis": "list the APIs that can be checked",
     "diff": "show what was fixed and what broke between two runs",
@@ -28,10 +29,7 @@ COMMANDS = {
     "checkpoints": "compare two checkpoints",
 }
 MSPROBE_COMMANDS = ("acc_check", "multi_acc_check", "run_ut", "multi_run_ut")
-LAUNCHERS = (
-    "record",
-    "monitor",
-)  # they run the user's own command, which follows `--`
+LAUNCHERS = ("record", "monitor", "substitute")  # they run the user's own command, which follows `--`
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

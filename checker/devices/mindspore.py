@@ -30,7 +30,7 @@ from checker.scoring.precision import dtype_name
 _NUMPY_BFLOAT16 = getattr(np_dtype, "bfloat16", None)  # there only under the NumPy that MindSpore was built for
 
 
-def _argument(value: Any) -> Any:
+def plain_argument(value: Any) -> Any:
     """A leaf that is no tensor."""
     if not isinstance(value, torch.dtype):
         return value
@@ -43,15 +43,15 @@ def _argument(value: Any) -> Any:
 def _upload(tensor: torch.Tensor) -> Any:
     """A copy, as a view with the same order of axes and gaps."""
     if tensor.is_contiguous():
-        return _hand_over(tensor.clone())
+        return hand_over(tensor.clone())
     guards = Guards(tensor)
-    return _view(_hand_over(guards.view(guards.buffer(tensor)).as_strided((guards.span,), (1,))), guards)
+    return _view(hand_over(guards.view(guards.buffer(tensor)).as_strided((guards.span,), (1,))), guards)
 
 
-def _hand_over(tensor: torch.Tensor) -> Any:
+def hand_over(tensor: torch.Tensor) -> Any:
     """On the CPU the result shares the tensor's memory."""
     if not _keeps_bits(tensor.dtype):
-        result = ms.Tensor(tensor.float().numpy(), dtype=_argument(tensor.dtype))
+        result = ms.Tensor(tensor.float().numpy(), dtype=plain_argument(tensor.dtype))
     elif tensor.dtype == torch.bfloat16:
         result = ms.Tensor.from_numpy(tensor.view(torch.int16).numpy().view(_NUMPY_BFLOAT16))
     else:
@@ -82,13 +82,13 @@ def _view(span: Any, guards: Guards) -> Any:
     return packed if order == sorted(order) else mint.permute(packed, tuple(inverse(order)))
 
 
-def _download(value: Any) -> Any:
+def download(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return torch.from_numpy(np.array(value.astype(np.float32) if value.dtype.kind == "V" else value))
     if not isinstance(value, ms.Tensor):
         return value.item() if isinstance(value, np.generic) else value
     if value.dtype == ms.bfloat16 and not _keeps_bits(torch.bfloat16):
-        return _download(value.float()).bfloat16()
+        return download(value.float()).bfloat16()
     array = np.require(value.asnumpy(), requirements=("C", "W"))
     if value.dtype == ms.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
@@ -113,14 +113,14 @@ class _MindSporeExecution:
         tensors = [output for output in self._results if isinstance(output, ms.Tensor)]
         if _on_ascend() and self._leaves and tensors and all(str(output.device).lower() == "cpu" for output in tensors):
             self.notes = [RAN_ON_HOST.format("forward")]
-        self._outputs = [_download(output) for output in self._results]
+        self._outputs = [download(output) for output in self._results]
         return self._outputs
 
     def _call(self, *variables: Any) -> Any:
         self._given = list(self._leaves)
         for at, variable in zip(self._wanted, variables, strict=True):
             self._given[at] = variable * 1 if self._writes else variable  # autograd refuses to write to a leaf
-        call = self._arguments.with_tensors(self._given, _argument)
+        call = self._arguments.with_tensors(self._given, plain_argument)
         result = self._function(*call.args, **call.kwargs)
         self._results = leaves(call.args[0] if result is None and self._writes and call.args else result)
         self._differentiable = [
@@ -137,13 +137,13 @@ class _MindSporeExecution:
             gradient, output = incoming[at] if at < len(incoming) else None, self._outputs[at]
             seeds.append(_upload(torch.zeros_like(output) if gradient is None else gradient.to(output.dtype)))
         found = dict(zip(self._wanted, self._pull(*seeds), strict=True)) if seeds else {}
-        return [_download(found.get(at)) for at in range(len(self._leaves))]
+        return [download(found.get(at)) for at in range(len(self._leaves))]
 
     def arguments_after(self) -> list[torch.Tensor]:
-        return [_download(tensor) for tensor in (self._given if self._writes else self._leaves)]
+        return [download(tensor) for tensor in (self._given if self._writes else self._leaves)]
 
     def guards_intact(self) -> bool:
-        return all(guards.intact(_download(buffer)) for guards, buffer in self._buffers)
+        return all(guards.intact(download(buffer)) for guards, buffer in self._buffers)
 
 
 class MindSporeDevice:
@@ -179,10 +179,10 @@ class MindSporeDevice:
         for tensor in arguments.tensors:
             if call.guarded and tensor.numel() > 1 and _keeps_bits(tensor.dtype):
                 guards = Guards(tensor)
-                buffers.append((guards, _hand_over(guards.buffer(tensor))))
+                buffers.append((guards, hand_over(guards.buffer(tensor))))
                 uploaded.append(_view(mint.narrow(buffers[-1][1], 0, guards.margin, guards.span), guards))
             elif call.lent and tensor.is_contiguous():
-                uploaded.append(_hand_over(tensor))
+                uploaded.append(hand_over(tensor))
             else:
                 uploaded.append(_upload(tensor))
         tensors, writes = [self._adapted(tensor) for tensor in uploaded], writes_arguments(api, arguments)
@@ -219,7 +219,7 @@ def _counterpart(name: str, arguments: Arguments) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         ours = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, ms.Tensor)]
         tensors = [ours[positions[id(t)]] if id(t) in positions else _upload(t) for t in theirs.tensors]
-        given = theirs.with_tensors(tensors, _argument)
+        given = theirs.with_tensors(tensors, plain_argument)
         try:
             return function(*given.args, **given.kwargs)
         except (TypeError, ValueError) as error:

@@ -54,14 +54,20 @@ def raise_dtype(dtype: torch.dtype, least: torch.dtype | None) -> torch.dtype:
     return least if least.itemsize > dtype.itemsize else dtype
 
 
+def precision_above(dtypes: set[torch.dtype]) -> torch.dtype:
+    sizes = [dtype.to_real().itemsize for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
+    return torch.float32 if max(sizes, default=4) < 4 else torch.float64
+
+
 @contextmanager
 def default_dtype(dtype: torch.dtype | None) -> Iterator[None]:
     """Raises what is computed from integers or from no tensor at all."""
+    before = torch.get_default_dtype()
     torch.set_default_dtype(dtype or torch.float32)
     try:
         yield
     finally:
-        torch.set_default_dtype(torch.float32)
+        torch.set_default_dtype(before)
 
 
 class _WideLogSoftmax(BenchMode):
@@ -131,9 +137,7 @@ class Bench:
         kinds = {trial.api.kind, *(self.gradient_kind(at, elements) for at in self.wanted)}
         if kinds <= set(UNROUNDED_KINDS):
             return None
-        dtypes = self.named_dtypes | {output.dtype for output in trial.recorded}
-        sizes = [dtype.to_real().itemsize for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
-        return torch.float32 if max(sizes, default=4) < 4 else torch.float64
+        return precision_above(self.named_dtypes | {output.dtype for output in trial.recorded})
 
     def _first(self) -> Outcome:
         try:
@@ -240,7 +244,7 @@ class Bench:
 
     def arguments_at(self, precision: torch.dtype | None) -> Arguments:
         tensors = [self._raised(at, tensor, precision) for at, tensor in enumerate(self.tensors)]
-        return _with_dtypes_raised(self.trial.arguments, tensors, precision)
+        return with_dtypes_raised(self.trial.arguments, tensors, precision)
 
     def _raised(
         self, at: int | None, tensor: torch.Tensor, precision: torch.dtype | None, change: Change = unchanged
@@ -271,7 +275,7 @@ class Bench:
         change: Change,
     ) -> Outcome:
         """The tensors are the trial's, raised and changed."""
-        api, arguments = trial.api, _with_dtypes_raised(trial.arguments, tensors, precision)
+        api, arguments = trial.api, with_dtypes_raised(trial.arguments, tensors, precision)
         writes = writes_arguments(api, arguments)
         if writes:
             arguments = arguments.with_tensors([tensor.clone() for tensor in arguments.tensors])
@@ -287,7 +291,7 @@ class Bench:
             return outcome
 
 
-def _with_dtypes_raised(arguments: Arguments, tensors: list[torch.Tensor], precision: torch.dtype | None) -> Arguments:
+def with_dtypes_raised(arguments: Arguments, tensors: list[torch.Tensor], precision: torch.dtype | None) -> Arguments:
     # An 8-bit dtype names a format to quantise to.
     return arguments.with_tensors(
         tensors, lambda x: raise_dtype(x, precision) if isinstance(x, torch.dtype) and x.itemsize > 1 else x

@@ -124,7 +124,7 @@ def selector(options: Options) -> Callable[[str, Call], bool]:
     )
 
     def selected(label: str, call: Call) -> bool:
-        names = _names(label, call)
+        names = names_of(label, call)
         return any(map(include.match, names)) and not any(map(exclude.match, names))
 
     return selected
@@ -134,11 +134,11 @@ def unmatched_globs(dumps: Sequence[Dump], options: Options) -> list[str]:
     globs = dict.fromkeys((*options.include, *options.exclude))
     if not globs:
         return []
-    names = {name for dump in dumps for call in dump.calls for name in _names(dump.label, call)}
+    names = {name for dump in dumps for call in dump.calls for name in names_of(dump.label, call)}
     return [glob for glob in globs if glob not in names and not fnmatch.filter(names, glob)]
 
 
-def _names(label: str, call: Call) -> tuple[str, ...]:
+def names_of(label: str, call: Call) -> tuple[str, ...]:
     return label + call.name, call.name, call.api, call.api.rpartition(".")[2]
 
 
