@@ -8,9 +8,9 @@ from pathlib import Path
 from checker.cli.launching import launch
 from checker.errors import OptionError, OutputError
 from checker.reports.folder import output_errors
-from checker.training.record import TASKS
+from checker.training.record import LEVELS, TASKS
 
-_AS_GIVEN = ("steps", "task", "check", "ranks", "include", "exclude", "keep_compiled")
+_AS_GIVEN = ("steps", "task", "level", "check", "ranks", "include", "exclude", "keep_compiled", "functions")
 _MOST_NUMBERS = 10_000  # they travel in the environment, where a variable has at most 128 KiB
 
 
@@ -20,11 +20,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-o", "--out", type=Path, default="dump", metavar="DIR", help="the dump's folder (default: %(default)s)")
     add("--steps", type=_numbers, metavar="LIST", help="such as 0,100 or 5-7 (default: all); each ends with an update")
     add("--task", choices=TASKS, help="what to keep of each call (default: statistics)")
+    add("--level", choices=LEVELS, help="L0: modules; L1: APIs; mix: both (default: mix, or L1 with --check)")
     add("--check", action="store_true", help="judge the calls while they run, and keep only those that fail")
     add("--ranks", type=_numbers, metavar="LIST", help="such as 0,7 (default: all)")
     add("--include", action="append", metavar="GLOB", help="only calls whose name or API matches; repeatable")
     add("--exclude", action="append", metavar="GLOB", help="no calls whose name or API matches; repeatable")
     add("--keep-compiled", action="store_true", help="leave MindSpore's jit and GRAPH_MODE compiled, and unjudged")
+    add("--function", action="append", dest="functions", metavar="PATH", help="also record this function; repeatable")
     add("--reference", action="append", metavar="FILE", help="with --check: Python file with your own operators")
 
 

@@ -82,6 +82,22 @@ def test_model_train_trains_as_without_us(mode, launcher, unused_port):
     assert f"weights {weights}" in done.stdout
 
 
+def test_the_first_step_of_mindspore_has_the_call_around_the_model():
+    script = """
+import mindspore as ms
+model = ms.nn.Dense(2, 2)
+optimizer = ms.nn.SGD(model.trainable_params())
+gradients = ms.grad(lambda x: ms.mint.exp(model(x)), None, optimizer.parameters)
+for step in range(2):
+    optimizer(gradients(ms.Tensor([[1.0, 2.0]])))
+"""
+    Path("train.py").write_text(script)
+    done = apicheck(*BOTH, "--", sys.executable, "train.py")
+    assert done.returncode == 0, done.stderr
+    assert [len(calls) for calls in passes("dump", "Mint.exp.0.forward").values()] == [1, 1]
+    assert monitored_steps("actv_grad") == {0, 1}
+
+
 @pytest.fixture
 def unused_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -105,6 +121,24 @@ for step in range(2):
     assert done.returncode == 1, done.stderr
     assert "Tensor.sin.0.forward" in Path("dump/step1/rank0/dump.json").read_text()
     assert monitored_steps("actv") == {0, 1}
+
+
+def test_the_options_reach_the_recording_and_a_failure_keeps_its_steps():
+    Path("kernels.py").write_text("def double(x):\n    return x * 2\n")
+    script = """
+import kernels, torch
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters())
+for step in range(2):
+    output = model(torch.ones(1, 2))
+    kernels.double(output).sum().backward()
+    optimizer.step()
+exit(9)
+"""
+    done = apicheck("record", "--task", "md5", "--level", "L1", "--function", "kernels.double", "--", *PYTHON, script)
+    assert (done.returncode, "2 steps from step0 to step1" in done.stderr) == (9, True), done.stderr
+    assert passes("dump", "Module") == {"step0": [], "step1": []}
+    assert ["md5" in x for calls in passes("dump", "Custom.double.0.forward").values() for x in calls] == [True, True]
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,8 @@ def _begin(launch: Launch, framework: Framework, called: Any) -> None:
         return
     if framework.name == "mindspore":  # its wrappers hold the optimizer too
         models = [loop.unwrapped(model) for model in models]
-    # Where no module's call has shown, the whole step is compiled.
-    options: dict[str, Any] = ({"keep_compiled": False} if called is None else {}) | launch.options
+    is_step_compiled = called is None and not loop.is_differentiating()
+    options: dict[str, Any] = ({"keep_compiled": False} if is_step_compiled else {}) | launch.options
     with launch.telling_errors():
         monitor = Monitor(models, **options)
     launch.tell(Stage.WORKED, f"the training process was ended early; its statistics are in {monitor.folder.parent}")

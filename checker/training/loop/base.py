@@ -98,7 +98,8 @@ class Loop(ABC):
         """Of compiled code, in which the optimizer runs no Python."""
 
     @abstractmethod
-    def before_compiled_code(self, patches: Patches, notify: Callable[[], None]) -> None: ...
+    def before_unseen_model(self, patches: Patches, notify: Callable[[], None]) -> None:
+        """Of code in which a model's call would show too late or never, such as compiled code."""
 
     def unwrapped(self, model: Any) -> Any:
         """The user's own model, inside what a library has put around it."""
@@ -189,7 +190,7 @@ class Loop(ABC):
 
         def with_optimizer() -> None:
             if self.roots():
-                self.before_compiled_code(patches, begin)
+                self.before_unseen_model(patches, begin)
             else:  # the weights are plain tensors
                 begin()
 

@@ -26,7 +26,7 @@ class MindSporeLoop(Loop):
         super().__init__(framework)
         self._graph_watchers: set[Updates] = set()  # those under which compiled code is running, if uncompiled
         self._called_by_python: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers that no graph holds
-        self._witnesses: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+        self._witnesses: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
     def is_differentiating(self) -> bool:
         return jit_module._pynative_executor.requires_grad()
@@ -82,8 +82,11 @@ class MindSporeLoop(Loop):
             finally:
                 self._graph_watchers.discard(updates)
             for optimizer, progress in before:
-                if self._progress(optimizer) != progress:
+                now = self._progress(optimizer)
+                if not now.items() <= progress.items():
                     updates.updated(optimizer)
+                if "global_step" in now and now["global_step"] != progress.get("global_step"):  # it counts its steps
+                    self._witnesses[optimizer] = {"global_step": optimizer.global_step}
             return result
 
         def run(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -98,15 +101,16 @@ class MindSporeLoop(Loop):
         wrap(patches, jit_module._JitExecutor, "__call__", run)
         wrap(patches, ms.nn.Cell, "__call__", call_cell)
 
-    def _progress(self, optimizer: Any) -> list[bytes]:
+    def _progress(self, optimizer: Any) -> dict[str, bytes]:
         """Not every optimizer counts its steps, and not every step moves a weight."""
         if optimizer not in self._witnesses:
-            own = [one for one in optimizer.get_parameters() if one.size == 1]
-            self._witnesses[optimizer] = [*own[:_MOST_SCALARS], min(optimizer.parameters, key=lambda one: one.size)]
+            scalars = [(name, one) for name, one in optimizer.parameters_and_names() if one.size == 1]
+            smallest = min(optimizer.parameters, key=lambda one: one.size)
+            self._witnesses[optimizer] = dict(scalars[:_MOST_SCALARS], smallest_weight=smallest)
         with self.framework.quietly():
-            return [self.framework.to_numpy(one).tobytes() for one in self._witnesses[optimizer]]
+            return {name: self.framework.to_numpy(one).tobytes() for name, one in self._witnesses[optimizer].items()}
 
-    def before_compiled_code(self, patches: Patches, notify: Callable[[], None]) -> None:
+    def before_unseen_model(self, patches: Patches, notify: Callable[[], None]) -> None:
         executor_type, is_waiting = jit_module._JitExecutor, True
 
         def call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -117,7 +121,13 @@ class MindSporeLoop(Loop):
             notify()
             return executor_type.__call__(*args, **kwargs)  # as whatever has begun now wants it
 
+        def begin_forward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            notify()
+            return original(*args, **kwargs)
+
         wrap(patches, executor_type, "__call__", call)
+        # In `mint.sum(model(x))` Python has looked `sum` up before the model is called, too early to replace it.
+        wrap(patches, jit_module._pynative_executor, "new_graph", begin_forward)
 
 
 def _around_calls(hooks: ExitStack, kinds: Iterable[type], around: Callable[[Callable[[], Any], Any], Any]) -> None:

@@ -142,7 +142,7 @@ class PyTorchLoop(Loop):
             kinds += kind.__subclasses__()
         return [kind for kind in dict.fromkeys(kinds) if "step" in vars(kind)]
 
-    def before_compiled_code(self, patches: Patches, notify: Callable[[], None]) -> None:
+    def before_unseen_model(self, patches: Patches, notify: Callable[[], None]) -> None:
         def set_compiler(original: Callable[[Any], Any], compiler: Any) -> Any:
             if compiler:
                 notify()
