@@ -85,8 +85,13 @@ def attach() -> None:
 
 def at_exit(finish: Callable[[], None]) -> None:
     """Unlike `atexit`, this also runs in multiprocessing's children, and while threads can still be started."""
-    process = os.getpid()
-    threading._register_atexit(lambda: finish() if os.getpid() == process else None)  # type: ignore[attr-defined]
+    process, waiting = os.getpid(), [finish]
+
+    def run() -> None:
+        if os.getpid() == process:
+            waiting.pop()()  # lets the model go: MindSpore's cells complain if they outlive their module
+
+    threading._register_atexit(run)  # type: ignore[attr-defined]
 
 
 def is_raising() -> bool:
