@@ -32,6 +32,7 @@ def by_bare_name():
     }
     adam_step = call([x(4)], [x(4)], [x(4)], [x(4)], [], [torch.ones(())], **adam)
     calls = {
+        "_adaptive_avg_pool2d": call(image, (2, 3)),
         "addmv": call(x(3), x(3, 4), x(4)),
         "batch_norm_gather_stats": call(*of_ranks, 36),
         "batch_norm_gather_stats_with_counts": call(*of_ranks, torch.full((3,), 36.0)),
