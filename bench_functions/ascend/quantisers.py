@@ -197,8 +197,9 @@ def dequant_swiglu_quant(
     glu_alpha: float = 1,
     glu_bias: float = 0,
     counts: bool = True,
+    interleaves: bool = False,
 ) -> tuple[Open, Open]:
-    """vllm-ascend's. Its second mode takes halves, where CANN's own takes alternate columns."""
+    """In `swiglu_mode` 1 CANN's kernel `interleaves` gates and values, and vllm-ascend's takes halves."""
     if quant_mode != 1:
         raise Unsupported("the reference covers dynamic quantisation")
     rows = at_least_single((x + bias).flatten(0, -2))
@@ -206,6 +207,8 @@ def dequant_swiglu_quant(
         rows = rows * by_group(weight_scale, group_index, len(rows), counts)
     if activation_scale is not None:
         rows = rows * activation_scale.reshape(-1, 1)
+    if swiglu_mode == 1 and interleaves:
+        rows, activate_left = torch.cat([rows[:, 0::2], rows[:, 1::2]], 1), True
     y = gated(rows, activate_left, clamp_limit, glu_alpha, glu_bias) if swiglu_mode else gated(rows, activate_left)
     if quant_scale is not None:
         y = y * by_group(quant_scale, group_index, len(rows), counts)
@@ -256,6 +259,13 @@ TABLE: Table = {
     ),
     "NPU.npu_add_rms_norm_dynamic_quant": _packing(
         adding(add_rms_norm_dynamic_quant, partial(open_row, signature="x1, x2, gamma", kind=Kind.ROWWISE))
+    ),
+    "NPU.npu_dequant_swiglu_quant": open_row(
+        dequant_swiglu_quant,
+        "x, *, activate_left=False, clamp_limit=7.0, glu_alpha=1.702, glu_bias=1.0, counts=True, interleaves=True, "
+        "quant_offset: unsupported, dst_type: unsupported, round_mode: unsupported, activate_dim: unsupported",
+        Kind.ROWWISE,
+        _groups_cover_tokens,
     ),
     **of_vllm(
         npu_gemma_rms_norm=signed_row(rms_norm, "x, gamma, epsilon, *, offset=1.0", Kind.ROWWISE),

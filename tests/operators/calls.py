@@ -335,6 +335,11 @@ def quantised():
         "VllmAscend.npu_gemma_rms_norm": [call(*norm[1:], 1e-6)],
         "VllmAscend.npu_add_rms_norm_bias": [call(*norm, x(64), 1e-6)],
         "VllmAscend.npu_rms_norm_dynamic_quant": [call(*norm[1:], epsilon=1e-6)],
+        "NPU.npu_dequant_swiglu_quant": [
+            call(sums, group_index=longs(2, 0, 3), **swiglu),
+            call(sums, group_index=longs(2, 1, 3), swiglu_mode=1, clamp_limit=3.0, **swiglu),
+            call(sums, group_index=longs(2, 1, 3), swiglu_mode=2, activate_left=True, **swiglu),
+        ],
         "VllmAscend.npu_dequant_swiglu_quant": [
             call(sums, group_index=longs(2, 0, 3), **swiglu),
             call(sums, group_index=longs(2, 1, 3), swiglu_mode=1, clamp_limit=3.0, **swiglu),

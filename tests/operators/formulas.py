@@ -616,6 +616,20 @@ def swiglu_quant(x, group_index, weight_scale, activation_scale, clamp_limit=mat
     return by_token(silu(gate.clamp(max=clamp_limit)) * value.clamp(-clamp_limit, clamp_limit))
 
 
+@formula("npu_dequant_swiglu_quant")
+def cann_swiglu_quant(
+    x, group_index, weight_scale, activation_scale, swiglu_mode=0, activate_left=False, clamp_limit=7.0, **_
+):
+    x = x * weight_scale[owners(group_index)] * activation_scale
+    gate, value = x.split(32, 1) if activate_left else reversed(x.split(32, 1))
+    if swiglu_mode == 0:
+        return by_token(silu(gate) * value)
+    if swiglu_mode == 1:
+        gate, value = x.view(-1, 32, 2).unbind(2)
+    gate = gate.clamp(max=clamp_limit)
+    return by_token(gate / (1 + (-1.702 * gate).exp()) * (value.clamp(-clamp_limit, clamp_limit) + 1))
+
+
 def mx_values(x, scales):
     """(rows, depth), from scales of (rows, depth / 64, 2)."""
     x = unpacked(x, [*E2M1, *(-value for value in E2M1)]) if x.dtype == torch.uint8 else x
