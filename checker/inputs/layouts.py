@@ -35,7 +35,10 @@ def gapped(tensor: torch.Tensor) -> torch.Tensor:
 def transposed(tensor: torch.Tensor) -> torch.Tensor:
     """With its last two axes swapped in memory, or with gaps where there are not two."""
     axes = [axis for axis, size in enumerate(tensor.shape) if size > 1][-2:]
-    return tensor.transpose(*axes).contiguous().transpose(*axes) if len(axes) == 2 else gapped(tensor)
+    if len(axes) < 2:
+        return gapped(tensor)
+    swapped = tensor.transpose(*axes)
+    return swapped.squeeze().contiguous().view(swapped.shape).transpose(*axes)  # a matrix is copied fastest
 
 
 def channels_last(tensor: torch.Tensor) -> torch.Tensor:

@@ -13,6 +13,8 @@ from bench_functions.arguments import widened
 BLOCK_ELEMENTS = 1 << 16
 SHORTEST_ROW = 16  # fewer elements say little about their common scale
 
+_TRANSPOSED_COLUMNS = 256
+
 Block = tuple[slice, slice]
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -28,6 +30,14 @@ def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
     """So NaN equals NaN. Where the layouts agree, NumPy compares several times faster than torch."""
     if left.shape != right.shape or left.dtype != right.dtype:
         return False
+    if not (left.is_contiguous() and right.is_contiguous()) and left.numel() > BLOCK_ELEMENTS:
+        order = sorted(range(left.dim()), key=left.stride, reverse=True)
+        left, right = left.permute(order).squeeze(), right.permute(order).squeeze()
+        if left.is_contiguous() and right.dim() == 2 and right.T.is_contiguous():
+            # torch is quick at transposing a whole matrix, and slow at reading one across.
+            width = max(_TRANSPOSED_COLUMNS, BLOCK_ELEMENTS // len(left))
+            pairs = zip(left.split(width, 1), right.split(width, 1), strict=True)
+            return all((bits(ours) == bits(theirs.contiguous())).all() for ours, theirs in pairs)
     if left.is_contiguous() and right.is_contiguous():
         ours, theirs, step = bits(left).reshape(-1), bits(right).reshape(-1), 4 * BLOCK_ELEMENTS
         return all((ours[at : at + step] == theirs[at : at + step]).all() for at in range(0, len(ours), step))

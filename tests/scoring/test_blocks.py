@@ -1,5 +1,6 @@
 """A call that is computed or scored block by block gets the verdict that it gets whole."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from checker.dump.model import TensorSpec
 from checker.dump.reader import read_dump
 from checker.frameworks.torch_files import CLASSIC_DTYPES, file_head
 from checker.inputs.files import load_tensor
+from checker.inputs.layouts import gapped, transposed
 from checker.judge import blockwise, cuts, products
 from checker.judge.bench import Bench, Outcome
 from checker.judge.blockwise import BlockwiseBench, comparison_for
@@ -27,6 +29,7 @@ from checker.options import Options
 from checker.plan import case as case_module
 from checker.plan.merging import plan_cases
 from checker.records import Failure, Status
+from checker.scoring.blocks import same_bits
 
 
 @pytest.fixture(autouse=True)
@@ -232,3 +235,14 @@ def test_a_mapped_file_has_the_values_that_torch_reads_and_is_never_written(dtyp
     assert loaded.storage_offset() == loaded.data_ptr() % 64 == 0
     loaded.zero_()
     assert (tmp_path / "x.pt").read_bytes() == content
+
+
+@pytest.mark.parametrize("shape", [(1, 300, 700), (700, 1, 300), (3, 200, 301), (70_000,)])
+def test_one_changed_bit_is_seen_in_any_pair_of_layouts(shape):
+    tensor = torch.randn(shape).bfloat16()
+    for at in (0, tensor.numel() // 3, tensor.numel() - 1):
+        other = tensor.clone()
+        other.view(-1).view(torch.int16)[at] ^= 1
+        for left, right in itertools.product((torch.clone, transposed, gapped), repeat=2):
+            assert same_bits(left(tensor), right(tensor))
+            assert not same_bits(left(tensor), right(other))
