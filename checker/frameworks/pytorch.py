@@ -70,7 +70,7 @@ class PyTorch(Framework):
             elif flat.dtype in _WIDE_UNSIGNED:
                 flat = flat.long()
             elif flat.is_floating_point() and "float4" not in str(flat.dtype):
-                flat = flat.float() if flat.is_cpu or flat.itemsize == 1 else flat
+                flat = flat.float() if flat.itemsize == 1 else flat
             else:  # packed bits
                 return Statistics(count)
         return self._on_host(flat, zeros_below) if flat.is_cpu else self._on_device(flat, zeros_below)
@@ -82,7 +82,8 @@ class PyTorch(Framework):
         count, low, high, total, squares, zeros = flat.numel(), math.inf, -math.inf, 0.0, 0.0, 0
         # Pieces stay in the cache, and a float32 sum of squares over a whole embedding is off by 0.1%.
         size = _PIECE * min(torch.get_num_threads(), 16)
-        for piece in flat.split(size) if count > size else (flat,):
+        for stored in flat.split(size) if count > size else (flat,):
+            piece = stored.float() if stored.itemsize == 2 else stored
             extremes = torch.aminmax(piece)
             low, high = min(low, extremes[0].item()), max(high, extremes[1].item())
             total += piece.sum().item()
