@@ -1,5 +1,6 @@
 """Spreads tasks over slots: longest first, within the memory limit, and fairly among checks that run at once."""
 
+import os
 import queue
 import threading
 import time
@@ -27,6 +28,7 @@ _WORKER_MEMORY = GIB // 4
 # Threads wait for each other, so a small case is quicker without them, above all on a host that is busy training.
 _COST_PER_THREAD = 4e6
 _MOST_THREADS = 32
+_OVERLOAD = 2  # processes that are ready to run, for each core
 # A chain holds its worker, so it is kept short enough that the others do not wait for it.
 _LONGEST_CHAIN = 8
 _SPARE = ("cpu", -1)  # serves a check that finds every other slot held by another one
@@ -61,6 +63,11 @@ def _join(address: str, workers: int | None) -> "Cluster":
     from checker.workers.cluster import Cluster
 
     return Cluster(address, workers)
+
+
+def _is_host_overloaded() -> bool:
+    """Then a thread is often without a core, and the others spin while they wait for it."""
+    return os.getloadavg()[0] > _OVERLOAD * (os.cpu_count() or 1)
 
 
 def _useful_threads(cost: float) -> int:
@@ -169,7 +176,7 @@ class WorkerPool:
     def _see_through(self, task: Task, cost: float, slot: Slot, threads: int, stop: Stop) -> Any:
         if stop():
             raise Cancelled("the run was cancelled")
-        useful = min(threads, _useful_threads(cost))
+        useful = 1 if _is_host_overloaded() else min(threads, _useful_threads(cost))
         return task.see_through(HeldSlot(slot, task.framework, useful, self._memory, stop))
 
     def _submit(self, job: _Batch) -> _Batch:
