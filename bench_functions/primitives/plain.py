@@ -30,6 +30,39 @@ _OTHER_NAMES = {
     "Muls": "Mint.mul",
     "RealDiv": "Functional.div",
     **dict.fromkeys(("DivMod", "Divs"), "Mint.div"),
+    "ConstantPadND": "MintFunctional.pad",
+    "EqScalar": "Mint.eq",
+    "GreaterEqualScalar": "Mint.greater_equal",
+    "LessScalar": "Mint.less",
+    "MaskedFillScalar": "Tensor.masked_fill",
+    "Repeat": "Tensor.repeat",
+    "ScatterAddExt": "Mint.scatter_add",
+    "SelectV2": "Mint.where",
+    "UnstackExtView": "Mint.unbind",
+    "View": "Tensor.view",
+    **dict.fromkeys(("InplaceAddExt", "InplaceAddsExt"), "Tensor.add_"),
+    **dict.fromkeys(("InplaceSubExt", "InplaceSubScalar"), "Tensor.sub_"),
+    **dict.fromkeys(("InplaceMul", "InplaceMuls"), "Tensor.mul_"),
+    **dict.fromkeys(("InplaceDiv", "InplaceDivs"), "Tensor.div_"),
+    "InplaceFillScalar": "Tensor.fill_",
+    "InplaceZero": "Tensor.zero_",
+}
+# A graph gives a Primitive every argument by position, also those that its function takes by keyword.
+_SIGNATURES = {
+    "Addmm": "input, mat1, mat2, /, beta, alpha",
+    "Arange": "start, end, step, /, dtype",
+    "Baddbmm": "input, batch1, batch2, /, beta, alpha",
+    "ConstantPadND": "input, padding, /, value",
+    "DivMod": "input, other, /, rounding_mode",
+    "FullLike": "input, fill_value, /, dtype",
+    "GeluExt": "input, /, approximate",
+    "InplaceAddExt InplaceAddsExt InplaceSubExt InplaceSubScalar": "input, other, /, alpha",
+    "MeanExt ProdExt SumExt": "input, dim, /, keepdim, dtype",
+    "OnesLikeExt ZerosLikeExt": "input, /, dtype",
+    "RepeatInterleaveInt RepeatInterleaveTensor": "input, repeats, /, dim, output_size",
+    "Round": "input, /, decimals",
+    "Scatter": "input, dim, index, src, /, reduce",
+    "SortExt": "input, /, dim, descending, stable",
 }
 _AS_OPS = """ACos Abs Acosh Add AddN AddRmsNorm Addcdiv Addcmul Angle Asin Asinh Assign Atan Atan2
     Atanh BitwiseAnd BitwiseOr BitwiseXor BroadcastToView Cast Ceil Conj Cos Cosh Dense Diag Digamma Div Equal Erf Erfc
@@ -46,7 +79,7 @@ _AS_MINT = """AcosExt AddExt AddScalar Addmm Arange ArgMaxExt ArgMinExt ArgSort 
     PowTensorScalar ProdExt RemainderTensorScalar RemainderTensorTensor RepeatInterleaveInt RepeatInterleaveTensor
     SelectExtView SortExt SplitTensor SplitTensorView SplitWithSize SplitWithSizeView Std SubExt SubScalar SumExt
     TopkExt TransposeExtView TrilExt Var ZerosLikeExt"""
-_AS_MINT_LAYERS = """AdaptiveAvgPool2DExt AvgPool2D Conv2DExt Conv2DPadding Conv3DExt ConvTranspose2D Embedding
+_AS_MINT_LAYERS = """AdaptiveAvgPool2DExt AvgPool2D Conv2DExt Conv2DPadding Conv3DExt ConvTranspose2D Embedding GeluExt
     Hardtanh L1LossExt LeakyReLUExt LogSoftmaxExt MSELossExt MishExt SeLUExt SoftplusExt"""
 
 
@@ -106,7 +139,6 @@ TABLE: Table = {
     "DivNoNan": TORCH["div"].derive(_divide_or_zero, restore=None),
     "FillV2": Api(lambda shape, value: torch.as_tensor(value).expand(plain(shape)), Kind.EXACT),
     "GeLU": respelled(FUNCTIONAL["gelu"], "input, *, approximate='tanh'"),
-    "GeluExt": respelled(FUNCTIONS["MintFunctional.gelu"], "input, /, approximate"),
     "MixedPrecisionCast": Api(
         _cast_floats, Kind.EXACT, casts=True, path="mindspore.ops.operations._inner_ops.MixedPrecisionCast"
     ),
@@ -114,3 +146,4 @@ TABLE: Table = {
     "SquareSumAll": TORCH["sum"].derive(lambda x, y: (x.square().sum(), y.square().sum())),
     "SquaredDifference": Api(lambda x, y: (x - y) ** 2, Kind.POINTWISE, composite=True),
 }
+TABLE |= {name: respelled(TABLE[name], signature) for names, signature in _SIGNATURES.items() for name in names.split()}

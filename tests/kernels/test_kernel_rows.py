@@ -66,3 +66,31 @@ def test_the_enumerations_are_mindspores():
     for name, words in ENUMERATIONS.items():
         for number, word in words.items():
             assert number < 0 or handlers.str_to_enum(owners.get(name, "Any"), name, word) == number, (name, word)
+
+
+X = torch.tensor([[1.0, 4.0], [3.0, 2.0]])
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "expected"),
+    [
+        ("SumExt", [X, (1,), True, torch.float64], X.sum(1, keepdim=True).double()),
+        ("SumExt", [X, None, False, None], X.sum()),
+        ("MeanExt", [X, None, False, None], X.mean()),
+        ("ProdExt", [X, 0, False, None], X.prod(0)),
+        ("Addmm", [X, X, X, 2, 3], 2 * X + 3 * X @ X),
+        ("Arange", [1, 7, 2, torch.int32], torch.tensor([1, 3, 5], dtype=torch.int32)),
+        ("DivMod", [X, X.T, "floor"], (X / X.T).floor()),
+        ("ConstantPadND", [X, (0, 1), 9.0], torch.cat([X, torch.full((2, 1), 9.0)], 1)),
+        ("InplaceAddExt", [X.clone(), X, 2], 3 * X),
+        ("RepeatInterleaveInt", [X, 2, 0, None], X.repeat_interleave(2, 0)),
+        ("Round", [X / 3, 1], (X / 3).round(decimals=1)),
+        ("Scatter", [X, 1, torch.tensor([[1]]), X, "add"], X + torch.tensor([[0, 1], [0, 0]])),
+        ("SortExt", [X, 0, True, False], torch.tensor([[3.0, 4.0], [1.0, 2.0]])),
+    ],
+)
+def test_a_primitive_takes_all_its_arguments_by_position_as_a_graph_gives_them(name, args, expected):
+    row = TABLE[f"Primitive.{name}"]
+    reading = next(iter(row.readings(Arguments(args), [])))
+    found = (reading.api or row).reference(*reading.arguments.args, **reading.arguments.kwargs)
+    torch.testing.assert_close(tensors(found)[0], expected)
