@@ -80,6 +80,7 @@ class Recording:
         self._instrument.functions = [functions] if isinstance(functions, str) else list(functions)
         self._models = model
         self._task = task = task or ("tensor" if check else "statistics")
+        self._instrument.is_for_replay = task == "statistics"
         self._level = level or ("L1" if model is None or check or task == "overflow_check" else "mix")
         self._step = step or 0
         self._fixed_numbers = step is not None or steps is not None

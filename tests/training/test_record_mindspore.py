@@ -162,3 +162,10 @@ def test_a_step_that_raises_leaves_a_dump_and_nothing_else(tmp_path):
     assert state() == before
     calls = read_dump(tmp_path / "step0/rank0/dump.json").calls
     assert [(call.api, call.outputs is None) for call in calls] == [("Tensor.exp", False), ("Mint.matmul", True)]
+
+
+@pytest.mark.parametrize(("task", "api"), [("statistics", "Functional.neg"), ("tensor", "Mint.neg")])
+def test_a_scripts_stand_in_is_not_replayed_as_the_function_that_it_replaces(task, api, tmp_path, monkeypatch):
+    monkeypatch.setattr(mint, "neg", lambda x: ops.neg(x))
+    dump, _ = recorded(tmp_path, lambda: mint.neg(random(2)), task=task)
+    assert [call.api for call in dump.calls] == [api]

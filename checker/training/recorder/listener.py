@@ -102,6 +102,7 @@ class Interceptor(Instrument):
     """An instrument that can also send its framework's calls to a listener."""
 
     keeps_compiled = False  # compiled code stays one call, where it could be run uncompiled
+    is_for_replay = False  # no tensors are kept, so the calls will be run again
     functions: Sequence[str] = ()  # the import paths of further functions to record
 
     @abstractmethod

@@ -29,6 +29,7 @@ from checker.training.recorder.mindspore_jit import jit_module, open_compiled_co
 _pynative_executor = jit_module._pynative_executor
 
 _METHODS = (*OPERATORS, "__getitem__", "__setitem__", "__bool__")
+_METHOD_TYPES = (types.FunctionType, types.MethodDescriptorType)
 _NOT_OPERATORS = ("mindspore.ops.function.grad", "mindspore.ops.function.vmap", "mindspore.ops.primitive")
 _SILENT_PRIMITIVES = frozenset(
     "Shape TensorShape Rank Size DType Depend StopGradient Load UpdateState MakeTuple MakeList TupleGetItem Partial "  # noqa: SIM905
@@ -59,7 +60,12 @@ class MindSporeInstrument(Interceptor):
         return "MintDistributed", mint.distributed
 
     def _is_operator(self, function: Any) -> bool:
-        return not function.__module__.startswith(_NOT_OPERATORS)
+        return not function.__module__.startswith(_NOT_OPERATORS) and not self._is_stand_in(function)
+
+    def _is_stand_in(self, function: Any) -> bool:
+        """A script's own function in the place of MindSpore's. A replay would run the kernel that it avoids."""
+        home = getattr(function, "__module__", None)  # a method written in C has none
+        return self.is_for_replay and home is not None and home.partition(".")[0] != "mindspore"
 
     @contextmanager
     def installed(self, tracer: Listener) -> Iterator[None]:
@@ -107,7 +113,7 @@ class MindSporeInstrument(Interceptor):
         for name in dir(ms.Tensor):
             method = inspect.getattr_static(ms.Tensor, name)
             public = name in _METHODS or (name[0] != "_" and name not in NOT_COMPUTING)
-            if public and isinstance(method, (types.FunctionType, types.MethodDescriptorType)):
+            if public and isinstance(method, _METHOD_TYPES) and not self._is_stand_in(method):
                 patches.set(ms.Tensor, name, tracer.wrap(f"Tensor.{name}", method))
         # `from mindspore.mint import add` and `self.activation = ops.relu` still hold the original functions.
         for holder in (*self._importers(), *tracer.modules):
@@ -205,6 +211,9 @@ class MSAdapterInstrument(MindSporeInstrument):
 
     def _is_operator(self, function: Any) -> bool:
         return "autograd" not in function.__module__
+
+    def _is_stand_in(self, function: Any) -> bool:
+        return False  # the adapter's methods take the places of MindSpore's
 
     def _patch_primitives(self, tracer: Listener, patches: Patches) -> None:
         """The adapter's dump has PyTorch's names only."""
