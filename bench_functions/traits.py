@@ -7,6 +7,8 @@ from functools import lru_cache
 
 
 class Trait(Flag):
+    __hash__ = object.__hash__  # Flag's own is written in Python, and `has_trait` is asked millions of times
+
     EXPONENTIAL = auto()  # the absolute error of a large argument becomes a relative one
     DIVIDES = auto()  # its smallest divisor decides its error
     STEPS = auto()  # a rounding can move an element across a step of its result

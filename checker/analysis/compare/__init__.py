@@ -40,7 +40,14 @@ def compare(
     if tolerance is not None and not 0 <= tolerance < 1:
         raise OptionError(f"tolerance must be from 0 to below 1, not {tolerance}")
     selection = Selection((exclude,) if isinstance(exclude, str) else tuple(exclude), level, mapping or {})
-    with collector_paused(), open_measured(target) as targets, open_measured(golden) as goldens:
+    with collector_paused():  # until the records have been freed, or it would scan them all
+        return _compare(target, golden, out, tolerance, selection)
+
+
+def _compare(
+    target: Source, golden: Source, out: str | Path | None, tolerance: float | None, selection: Selection
+) -> Conclusion:
+    with open_measured(target) as targets, open_measured(golden) as goldens:
         pairs = _pair_dumps(targets, goldens)
         mode = _mode([dump for pair in pairs for dump in pair], tolerance)
         traces = [ComparedDumps(*pair, mode, tolerance, selection) for pair in pairs]

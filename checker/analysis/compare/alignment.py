@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import lru_cache
 from itertools import pairwise
 
 from bench_functions.traits import RELATED, operation
@@ -12,6 +13,7 @@ from checker.dump.model import Call, TensorSpec, tensor_specs
 Pair = tuple[int, int]
 _WINDOW = 2048
 _NEAR = 32
+_ROUNDED = "%.5g %.5g %.5g %.2g"
 
 
 def align(targets: Sequence[Call], goldens: Sequence[Call]) -> list[Pair]:
@@ -40,7 +42,12 @@ def _by_operation(call: Call) -> Hashable:
         is_gradient = "parameters_grad" in parts
         class_position = parts.index("parameters_grad") - 1 if is_gradient else -2
         return is_gradient, *parts[1:class_position][-2:]
-    name = operation(call.api)
+    return _family(call.api)
+
+
+@lru_cache(maxsize=4096)
+def _family(api: str) -> str:
+    name = operation(api)
     return RELATED.get(name, name)
 
 
@@ -67,7 +74,7 @@ def _by_values(call: Call, specs: list[TensorSpec]) -> Hashable:
         if spec.checksum and spec.max is None:
             return _by_operation(call), spec.checksum
         if spec.min is not None and spec.max is not None and spec.min < spec.max and spec.mean and spec.norm:
-            return _by_operation(call), spec.shape, f"{spec.min:.5g} {spec.max:.5g} {spec.norm:.5g} {spec.mean:.2g}"
+            return _by_operation(call), spec.shape, _ROUNDED % (spec.min, spec.max, spec.norm, spec.mean)
     return None
 
 

@@ -3,13 +3,14 @@
 import math
 from collections import deque
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import cache
 from itertools import combinations
 from typing import TYPE_CHECKING
 
 from bench_functions.traits import Trait, has_trait, operation
 from checker.analysis.compare.distance import AGREE, Distance, as_repeated, distance, gap, mask_distance
-from checker.analysis.compare.pairs import RecordPair, TensorPair, Twin, pair_tensors, tensor_slots
+from checker.analysis.compare.pairs import RecordPair, TensorPair, Twin, pair_slots
 from checker.analysis.timeline import Record, arguments_of, elements
 from checker.dump.dtypes import EPSILONS
 from checker.dump.model import Call, Dump, TensorSpec, tensor_specs
@@ -38,7 +39,7 @@ class Comparer:
         self._tolerance, self._by_checksum, self._padding = tolerance, by_checksum, padding
         self._forward_errors: dict[str, float] = {}
         self._swapped: set[str] = set()
-        self._dtypes: set[str] = set()
+        self._coarsest = 0.0  # the largest tolerance so far
         self._made: dict[Hashable, float] = {}  # the outputs so far that were not equal, and their errors
         self._measured: dict[Hashable, float] = {}  # the same, before sums that cancel were excused
         # Statistics are a small sample of a tensor's error, so the errors just before stand in for the rest.
@@ -80,7 +81,7 @@ class Comparer:
                 if measured and measured.error == math.inf and elements(leaf.target) != elements(leaf.golden):
                     measured = as_repeated(leaf.target, leaf.golden) or measured
             if measured:
-                leaf.distance, leaf.error = measured, measured.worst
+                leaf.distance, leaf.error = measured, max(measured.error, measured.peak)
                 found.input_error = max(found.input_error, leaf.error)
         if found.input_error > AGREE and not record.backward and _swap(found.inputs):
             self._swapped.add(record.call.name)
@@ -95,24 +96,24 @@ class Comparer:
         is_unordered = (record.call.leaf_gradients is None) != (found.golden.call.leaf_gradients is None)
         if record.backward and (is_unordered or record.call.name in self._swapped):
             _swap(found.outputs)
-        defined = set(map(id, record.outputs))
+        defined = None if record.backward else set(map(id, record.outputs))
         for leaf in found.outputs:
-            if leaf.target is None or leaf.golden is None or id(leaf.target) not in defined:
+            if leaf.target is None or leaf.golden is None or (defined is not None and id(leaf.target) not in defined):
                 continue
             if measured := self._distance(leaf.target, leaf.golden, record):
-                leaf.distance, leaf.error = measured, measured.worst
+                leaf.distance, leaf.error = measured, max(measured.error, measured.peak)
                 found.output_error = max(found.output_error or 0.0, leaf.error)
 
     def _distance(self, target: TensorSpec, golden: TensorSpec, record: Record) -> Distance | None:
         found = distance(target, golden, self._folders, not record.backward, self._padding)
         if self._by_checksum and target.checksum and golden.checksum and target.checksum != golden.checksum:
             found = found or Distance(math.inf, math.inf)
-            found.error, found.remark = max(found.error, CHECKSUM_ERROR), found.remark or "the checksums differ"
+            return replace(found, error=max(found.error, CHECKSUM_ERROR), remark=found.remark or "the checksums differ")
         return found
 
     def _comparable(self, record: Record, golden: Record) -> bool:
         """Whether both sides' results mean the same."""
-        if not record.backward or record.is_module:
+        if not record.backward or record.is_module or "pytorch" not in self._frameworks:
             return True
         sides = zip((record.call, golden.call), self._frameworks, strict=True)
         doubtful = [call for call, framework in sides if framework == "pytorch" and call.leaf_gradients is None]
@@ -122,30 +123,30 @@ class Comparer:
     def _judge(self, found: RecordPair) -> None:
         record, recent = found.record, max(self._recent)
         tolerance = self._tolerance_of(found)
-        arrived = False
+        limit = max(tolerance, GROWTH * recent)
+        arrived = is_known = is_sampled = False
         for leaf in found.inputs:
             if leaf.distance and leaf.target:
-                leaf.differs = leaf.error > max(tolerance, GROWTH * recent)
-                arrived |= leaf.differs and self._is_new(leaf.target, leaf.error)
-        known = [leaf.distance for leaf in found.inputs if leaf.distance]
-        is_sampled = found.input_error and not all(each.metrics for each in known)
-        lacks_inputs = not known and (record.backward or record.call.problem)
-        noise = max(found.input_error, recent) if is_sampled or lacks_inputs else found.input_error
-        beyond, errors = False, [0.0]
+                is_known, is_sampled = True, is_sampled or not leaf.distance.metrics
+                if leaf.error > limit:
+                    leaf.differs, arrived = True, arrived or self._is_new(leaf.target, leaf.error)
+        noise = found.input_error
+        if (is_sampled and noise) or (not is_known and (record.backward or record.call.problem)):
+            noise = max(noise, recent)
+        beyond, worst = False, 0.0
         for leaf in found.outputs:
             if leaf.distance and leaf.target and leaf.error:
-                # A module's results are often those of a call inside it, which has been judged.
-                judged = self._made.get(_key(leaf.target)) if record.is_module else None
-                error = leaf.error * _significance(found, leaf.target, leaf.distance) if judged is None else judged
                 key = _key(leaf.target)
-                self._made[key], self._measured[key] = error, leaf.error
-                leaf.differs = error > tolerance
-                errors.append(error)
-                if judged is None:
+                self._measured[key] = leaf.error
+                # A module's results are often those of a call inside it, which has been judged.
+                error = self._made.get(key) if record.is_module else None
+                if error is None:
+                    error = self._made[key] = leaf.error * _significance(found, leaf.target, leaf.distance)
                     beyond |= self._is_beyond(found, leaf.target, leaf.distance, error, noise, tolerance)
+                leaf.differs, worst = error > tolerance, max(worst, error)
         if found.output_error:
-            found.output_error = max(errors)
-        if arrived and any(leaf.differs for leaf in found.outputs):
+            found.output_error = worst
+        if arrived and found.differs:
             found.role = "arrival"
         elif beyond and found.input_error <= (0 if self._by_checksum else max(AGREE, tolerance)):
             found.role = "origin"
@@ -163,7 +164,9 @@ class Comparer:
             return True
         record = found.record
         api = record.call.api
-        limit = max(tolerance, noise * GROWTH * _steepness(found)) if noise else tolerance
+        limit = max(tolerance, noise * GROWTH)
+        if noise and error > limit:
+            limit = max(tolerance, noise * GROWTH * _steepness(found))
         steps_backward = record.backward and (record.is_module or has_trait(api, Trait.STEPS_BACKWARD))
         steps = steps_backward or has_trait(api, Trait.STEPS)
         if noise and (steps or output.dtype not in EPSILONS):
@@ -178,19 +181,19 @@ class Comparer:
         """By the coarsest dtype of the call; a module may hide any dtype that the step has used."""
         if self._by_checksum or self._tolerance is not None:
             return self._tolerance or 0.0
-        dtypes = {spec.dtype for leaf in (*found.inputs, *found.outputs) for spec in (leaf.target, leaf.golden) if spec}
+        dtypes = {spec.dtype for leaf in found.inputs + found.outputs for spec in (leaf.target, leaf.golden) if spec}
         if found.record.backward:
-            dtypes.update(spec.dtype for spec in arguments_of(found.record.call) + arguments_of(found.golden.call))
-        self._dtypes |= dtypes
-        return max(map(tolerance_of, self._dtypes if found.record.is_module else dtypes), default=0.0)
+            dtypes.update([spec.dtype for spec in arguments_of(found.record.call) + arguments_of(found.golden.call)])
+        tolerance = max(map(tolerance_of, dtypes), default=0.0)
+        self._coarsest = max(self._coarsest, tolerance)
+        return self._coarsest if found.record.is_module else tolerance
 
 
 def lined_up(record: Record, golden: Record, twin: Twin | None) -> RecordPair:
     """With nothing measured yet."""
-    outputs = pair_tensors(tensor_slots(record, True), tensor_slots(golden, True), not record.backward)
+    outputs = pair_slots(record, golden, True)
     if twin is None:
-        inputs = pair_tensors(tensor_slots(record, False), tensor_slots(golden, False), True)
-        return RecordPair(record, golden, inputs, outputs)
+        return RecordPair(record, golden, pair_slots(record, golden, False), outputs)
     for leaf in twin.inputs:
         leaf.distance, leaf.error, leaf.differs = None, 0.0, False
     return RecordPair(record, golden, twin.inputs, outputs, twin)
@@ -255,7 +258,7 @@ def _steepness(found: RecordPair) -> float:
 def _significance(found: RecordPair, output: TensorSpec, apart: Distance) -> float:
     """A sum whose terms cancel, such as the gradient of a bias before a norm, is judged on the scale of its terms."""
     record, api = found.record, found.record.call.api
-    is_vector = sum(size > 1 for size in output.shape) <= 1
+    is_vector = output.shape.count(1) >= len(output.shape) - 1
     if not (is_vector if record.backward else has_trait(api, Trait.CANCELS)) or not apart.scale:
         return 1.0
     terms = max(record.inputs or record.outputs, key=elements)

@@ -1,9 +1,11 @@
 """How far apart two dumped tensors are, from their files where both have one and otherwise from their statistics."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from checker.analysis.timeline import elements
 from checker.dump.dtypes import EPSILONS
@@ -21,11 +23,15 @@ _SHARE_SLACK = 1e-3  # of the share that a mask hides, which is read from a roun
 AGREE = 0.05  # tensors that are further apart are never said to agree
 
 Folders = tuple[Path, Path]
+statistics_of = attrgetter("max", "min", "mean", "norm")
 
 
 @dataclass(slots=True)
 class Distance:
-    """Errors are relative to `scale`, the larger side's root mean square or, for `peak`, its largest magnitude."""
+    """Errors are relative to `scale`, the larger side's root mean square or, for `peak`, its largest magnitude.
+
+    Several pairs of tensors may share one, so it is never changed.
+    """
 
     error: float  # of the tensor as a whole
     peak: float  # of the worst element that is known
@@ -58,9 +64,7 @@ def distance(
             return Distance(**compare_files(target, golden, folders, masked, padding))
         except InputError as error:
             found = by_statistics(target, golden, masked)
-            if found:
-                found.remark, found.unread = f"statistics only: {error}", True
-            return found
+            return found and replace(found, remark=f"statistics only: {error}", unread=True)
     return by_statistics(target, golden, masked)
 
 
@@ -122,25 +126,33 @@ def gap(target: TensorSpec, golden: TensorSpec) -> float:
 def by_statistics(target: TensorSpec, golden: TensorSpec, masked: bool = False) -> Distance | None:
     if target.min is None or target.max is None or golden.min is None or golden.max is None:
         return Distance(0.0, 0.0) if target.checksum and target.checksum == golden.checksum else None
-    if (target.min, target.max, target.mean, target.norm) == (golden.min, golden.max, golden.mean, golden.norm):
+    size = elements(target)
+    sizes = size, size if target.shape == golden.shape else elements(golden)
+    return _of_statistics(statistics_of(target), statistics_of(golden), sizes, masked)
+
+
+@lru_cache(maxsize=64)  # one call's result is the next one's input
+def _of_statistics(ours: tuple[Any, ...], theirs: tuple[Any, ...], sizes: tuple[int, int], masked: bool) -> Distance:
+    if ours == theirs:
         return Distance(0.0, 0.0)
-    pairs = [(target.max, golden.max)] if masked else [(target.max, golden.max), (target.min, golden.min)]
+    (high, low, mean, norm), (other_high, other_low, other_mean, other_norm) = ours, theirs
     largest = apart = 0.0
-    for a, b in pairs:
+    for a, b in ((high, other_high),) if masked else ((high, other_high), (low, other_low)):
         if math.isfinite(a) and math.isfinite(b):
             largest, apart = max(largest, abs(a), abs(b)), max(apart, abs(a - b))
         elif str(a) != str(b):
             return Distance(math.inf, math.inf, remark="NaN or infinity on one side only")
     peak = apart / largest if largest else 0.0
-    size = elements(target)
-    error, scale = peak, largest
-    if not masked and size > 1 and target.norm is not None and golden.norm is not None:
-        theirs = golden.norm * math.sqrt(size / (elements(golden) or size))
-        norm = max(target.norm, theirs)
-        if 0 < norm < math.inf:
-            scale = norm / math.sqrt(size)
-            means = 0.0 if target.mean is None or golden.mean is None else abs(target.mean - golden.mean) / scale
-            sums = max(abs(target.norm - theirs) / norm, means if math.isfinite(means) else 0.0)
-            slack = min(size * _NORM_SLACK, _MOST_SLACK) if size > _SLACK_FROM else 0.0
-            error = max(sums - slack, 0.0)
-    return Distance(error, peak, scale, is_partial=masked)
+    size, other_size = sizes
+    if masked or size <= 1 or norm is None or other_norm is None:
+        return Distance(peak, peak, largest, is_partial=masked)
+    if other_size and other_size != size:
+        other_norm *= math.sqrt(size / other_size)
+    larger = max(norm, other_norm)
+    if not 0 < larger < math.inf:
+        return Distance(peak, peak, largest)
+    scale = larger / math.sqrt(size)
+    means = 0.0 if mean is None or other_mean is None or not scale else abs(mean - other_mean) / scale
+    sums = max(abs(norm - other_norm) / larger, means if math.isfinite(means) else 0.0)
+    slack = min(size * _NORM_SLACK, _MOST_SLACK) if size > _SLACK_FROM else 0.0
+    return Distance(max(sums - slack, 0.0), peak, scale)

@@ -1,7 +1,7 @@
 """Two dumps' records side by side, and what flows between the target's calls."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from bench_functions.traits import is_communication
@@ -53,17 +53,20 @@ class Lineup:
         return {record for record in self.records if record.call.name.startswith(names)}
 
     def _line_up(self, selection: Selection) -> None:
-        sides = [[each for each in side if each not in self.set_aside] for side in (self.records, self.golden_records)]
         for is_module in (False, True):
-            ours, theirs = (_first_records(side, is_module) for side in sides)
+            (ours, our_backward), (theirs, their_backward) = (
+                _by_call(each for each in side if each.is_module == is_module and each not in self.set_aside)
+                for side in (self.records, self.golden_records)
+            )
             pairs = dict(align(selection.renamed([each.call for each in ours]), [each.call for each in theirs]))
-            twins = [] if is_module else find_twins(ours, theirs, pairs)
-            counterparts = {ours[i].call.name: theirs[j].call.name for i, j in pairs.items()}
-            spare = {(each.call.name, each.backward): each for each in sides[1] if each.is_module == is_module}
-            for record in sides[0]:
-                if other := spare.get((counterparts.get(record.call.name, ""), record.backward)):
+            for i, j in pairs.items():
+                record, other = ours[i], theirs[j]
+                if not record.backward and not other.backward:
                     self.partners[record] = other
-            self._add(twins)
+                if record.call.name in our_backward and other.call.name in their_backward:
+                    self.partners[our_backward[record.call.name]] = their_backward[other.call.name]
+            if not is_module:
+                self._add(find_twins(ours, theirs, pairs))
 
     def _add(self, twins: list[Twin]) -> None:
         if not twins:
@@ -122,10 +125,12 @@ def _at_level(dump: Dump, records: list[Record], selection: Selection) -> list[R
     return [record for record in records if record.is_module == wants_modules]
 
 
-def _first_records(records: list[Record], is_module: bool) -> list[Record]:
-    """One of each call, in the order of the dump."""
-    return [
-        record
-        for record in records
-        if record.is_module == is_module and not (record.backward and record.call.forward_position is not None)
-    ]
+def _by_call(records: Iterable[Record]) -> tuple[list[Record], dict[str, Record]]:
+    """The first record of each call, and the backward records by the call's name."""
+    firsts, backward = [], {}
+    for record in records:
+        if record.backward:
+            backward[record.call.name] = record
+        if not record.backward or record.call.forward_position is None:
+            firsts.append(record)
+    return firsts, backward

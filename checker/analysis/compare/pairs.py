@@ -9,9 +9,11 @@ from checker.analysis.checkpoints.names import plain_name
 from checker.analysis.compare.distance import Distance
 from checker.analysis.timeline import Record, elements, gradients_of
 from checker.dump.dtypes import EPSILONS
-from checker.dump.model import TensorSpec
+from checker.dump.model import TensorSpec, Value
 
 Slot = tuple[str, TensorSpec]
+_INPUTS, _OUTPUTS = (tuple(f"{name}.{number}" for number in range(16)) for name in ("input", "output"))
+_HOLDERS = (TensorSpec, tuple, dict)
 
 
 @dataclass(slots=True)
@@ -68,12 +70,43 @@ def tensor_slots(record: Record, outputs: bool) -> list[Slot]:
     """Under msprobe's names for them: `input.0.1`."""
     call = record.call
     if outputs:
-        trees = [("output", gradients_of(call) if record.backward else call.outputs)]
-    elif record.backward:
-        trees = [("input", call.grad_outputs)]
-    else:
-        trees = [("input", call.args), ("input", call.kwargs), ("parameters", call.parameters)]
-    return [leaf for name, tree in trees if tree for leaf in named_leaves(name, tree) if type(leaf[1]) is TensorSpec]
+        return _slots("output", gradients_of(call) if record.backward else call.outputs)
+    if record.backward:
+        return _slots("input", call.grad_outputs)
+    slots = _slots("input", call.args)
+    if call.kwargs or call.parameters:
+        slots += _slots("input", call.kwargs) + _slots("parameters", call.parameters)
+    return slots
+
+
+def _slots(name: str, tree: Value) -> list[Slot]:
+    return [leaf for leaf in named_leaves(name, tree) if type(leaf[1]) is TensorSpec]
+
+
+def pair_slots(record: Record, golden: Record, outputs: bool) -> list[TensorPair]:
+    """The inputs or the outputs of two records."""
+    ours, theirs = _flat(record, outputs), _flat(golden, outputs)
+    # Most calls hold the same shapes in the same places.
+    if ours and theirs and len(ours) == len(theirs) <= len(_INPUTS):
+        leaves = []
+        for slot, left, right in zip(_OUTPUTS if outputs else _INPUTS, ours, theirs):  # noqa: B905
+            if type(left) is type(right) is TensorSpec and left.shape == right.shape:
+                leaves.append(TensorPair(slot, left, right, slot))
+            elif isinstance(left, _HOLDERS) or isinstance(right, _HOLDERS):
+                break
+        else:
+            return leaves
+    return _pair(tensor_slots(record, outputs), tensor_slots(golden, outputs), not (outputs and record.backward))
+
+
+def _flat(record: Record, outputs: bool) -> tuple[Value, ...] | None:
+    """Where all the values are in one tuple."""
+    call = record.call
+    if record.is_module or (call.kwargs and not outputs and not record.backward):
+        return None
+    if record.backward:
+        return gradients_of(call) if outputs else call.grad_outputs
+    return call.outputs if outputs else call.args
 
 
 def _is_keyword(slot: str) -> bool:
@@ -107,16 +140,12 @@ def _in_same_place(ours: Slot, theirs: Slot) -> bool:
     return ours[0] == theirs[0] or (_same_kind(ours, theirs) and bool(ours[1].shape) == bool(theirs[1].shape))
 
 
-def pair_tensors(targets: list[Slot], goldens: list[Slot], by_place: bool) -> list[TensorPair]:
+def _pair(targets: list[Slot], goldens: list[Slot], by_place: bool) -> list[TensorPair]:
     """By keyword, then by shape; `by_place` pairs what is left."""
-    if len(targets) == len(goldens):
-        leaves = [
-            TensorPair(slot, ours, theirs, slot)
-            for (slot, ours), (other, theirs) in zip(targets, goldens, strict=True)
-            if slot == other and ours.shape == theirs.shape
+    if [(slot, spec.shape) for slot, spec in targets] == [(slot, spec.shape) for slot, spec in goldens]:
+        return [
+            TensorPair(slot, ours, theirs, slot) for (slot, ours), (_, theirs) in zip(targets, goldens, strict=True)
         ]
-        if len(leaves) == len(targets):
-            return leaves
     spare = dict(enumerate(goldens))
     leaves = [TensorPair(slot, spec, None) for slot, spec in targets]
     for fits in (*_FITS, _in_same_place) if by_place else _FITS:

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator
 from functools import lru_cache
+from operator import sub, truediv
 from typing import Any
 
 from checker.analysis.compare.arguments import differing_arguments
+from checker.analysis.compare.distance import statistics_of
 from checker.analysis.compare.pairs import RecordPair, TensorPair, tensor_slots
 from checker.analysis.compare.updates import Update
 from checker.analysis.timeline import Record
@@ -25,7 +27,11 @@ _METRICS = {
     ),
     "md5": ("NPU MD5", "BENCH MD5"),
 }
-_repeated_cells = lru_cache(maxsize=4096)(cells)
+_STATISTICS_ROW = ",".join(["%.9g"] * 4 + ["%.4g%%"] * 4 + ["%.9g"] * 8)
+_NONE = (None,) * 4
+
+Form = tuple[str, tuple[int, ...], bool | None] | None  # a tensor's dtype, shape and `requires_grad`
+Verdict = tuple[str, str]  # a row's result and message
 
 
 def header(mode: str) -> list[str]:
@@ -42,67 +48,77 @@ class CompareTable:
 
     def __init__(self, mode: str, target: Dump, golden: Dump, sources: dict[str, str]) -> None:
         self._mode, self._target, self._golden, self._sources = mode, target, golden, sources
+        self._frameworks = target.framework, golden.framework
 
     def lines(self, found: RecordPair, is_excluded: bool) -> Iterator[str]:
         names = self._target.label + found.record.name, self._golden.label + found.golden.name
         source = self._sources.get(found.record.call.name, "N/A")
         for is_output, leaves in ((False, found.inputs), (True, found.outputs)):
             for leaf in leaves:
-                yield self._line(names, leaf, *_verdict(found, leaf, is_output, is_excluded), source)
+                yield self._line(names, leaf, _verdict(found, leaf, is_output, is_excluded), source)
                 source = "N/A"
         for slot, ours, theirs in differing_arguments(found):
             message = f"the argument differs: {ours!r:.100} against {theirs!r:.100}"
             slot = slot if slot.startswith("input.") else f"input.{slot}"
-            yield self._line(names, TensorPair(slot, None, None, slot), "warning", message, "N/A")
+            yield self._line(names, TensorPair(slot, None, None, slot), ("warning", message))
 
     def unmatched(self, record: Record, is_target: bool) -> Iterator[str]:
         name = (self._target if is_target else self._golden).label + record.name
         message = f"only the {'target' if is_target else 'golden'} dump has this record"
         for slot, spec in (*tensor_slots(record, False), *tensor_slots(record, True)):
             leaf = TensorPair(slot, spec, None) if is_target else TensorPair("", None, spec, slot)
-            yield self._line((name, name), leaf, "N/A", message, "N/A")
+            yield self._line((name, name), leaf, ("N/A", message))
 
     def update(self, update: Update) -> str:
         """The parameter's values afterwards."""
         names = self._target.label + update.name, self._golden.label + update.name
         if update.difference:
-            return self._line(names, update.leaf, "error", f"the parameter {update.difference}", "N/A")
-        verdict = (
-            ("pass", "") if update.is_judged else ("N/A", "its gradients differ, or its update is within rounding")
+            return self._line(names, update.leaf, ("error", f"the parameter {update.difference}"))
+        unjudged = "N/A", "its gradients differ, or its update is within rounding"
+        return self._line(names, update.leaf, ("pass", "") if update.is_judged else unjudged)
+
+    def _line(self, names: tuple[str, str], leaf: TensorPair, verdict: Verdict, source: str = "N/A") -> str:
+        ours, theirs = leaf.target, leaf.golden
+        forms, ending = _repeating(
+            self._frameworks,
+            ours and (ours.dtype, ours.shape, ours.requires_grad),
+            theirs and (theirs.dtype, theirs.shape, theirs.requires_grad),
+            verdict,
+            source,
         )
-        return self._line(names, update.leaf, *verdict, "N/A")
-
-    def _line(self, names: tuple[str, str], leaf: TensorPair, result: str, message: str, source: str) -> str:
-        ours, theirs = leaf.target, leaf.golden
-        forms, consistent = _forms(_form(ours, self._target.framework), _form(theirs, self._golden.framework))
-        parts = [
-            name_cell(f"{names[0]}.{leaf.slot}") if leaf.slot else "N/A",
-            name_cell(f"{names[1]}.{leaf.golden_slot}") if leaf.golden_slot else "N/A",
-            forms,
-            self._values(leaf),
-            _repeated_cells(consistent, result, message, source),
-        ]
-        if self._mode == "tensor":
-            parts.append(cells(str([(spec and spec.data_name) or "-1" for spec in (ours, theirs)])))
-        return ",".join(parts)
-
-    def _values(self, leaf: TensorPair) -> str:
-        ours, theirs = leaf.target, leaf.golden
-        if self._mode == "md5":
-            return cells(*((spec and spec.checksum) or "N/A" for spec in (ours, theirs)))
-        left, right = _statistics(ours), _statistics(theirs)
-        text = _numbers(left)
-        if self._mode == "tensor":
-            metrics = _numbers((leaf.distance and leaf.distance.metrics) or (None,) * 6)
-        elif left == right and None not in left:
-            return f"0,0,0,0,0%,0%,0%,0%,{text},{text}"
+        left = name_cell(f"{names[0]}.{leaf.slot}") if leaf.slot else "N/A"
+        if (names[0], leaf.slot) == (names[1], leaf.golden_slot):
+            right = left
         else:
-            gaps, shares = zip(*map(_gap, left, right), strict=True)
-            metrics = f"{_numbers(gaps)},{','.join(shares)}"
-        return f"{metrics},{text},{_numbers(right)}"
+            right = name_cell(f"{names[1]}.{leaf.golden_slot}") if leaf.golden_slot else "N/A"
+        if self._mode == "statistics":
+            values = _compared_statistics(
+                statistics_of(ours) if ours else _NONE, statistics_of(theirs) if theirs else _NONE
+            )
+        elif self._mode == "md5":
+            values = cells(*((spec and spec.checksum) or "N/A" for spec in (ours, theirs)))
+        else:
+            metrics = (leaf.distance and leaf.distance.metrics) or (None,) * 6
+            values = _numbers(
+                (*metrics, *(x for spec in (ours, theirs) for x in (statistics_of(spec) if spec else _NONE)))
+            )
+            ending += "," + cells(str([(spec and spec.data_name) or "-1" for spec in (ours, theirs)]))
+        return f"{left},{right},{forms},{values},{ending}"
 
 
-def _verdict(found: RecordPair, leaf: TensorPair, is_output: bool, is_excluded: bool) -> tuple[str, str]:
+@lru_cache(maxsize=4096)
+def _repeating(frameworks: tuple[str, str], ours: Form, theirs: Form, verdict: Verdict, source: str) -> tuple[str, str]:
+    """The cells of both sides' dtypes, shapes and `requires_grad`, and those after the numbers."""
+    sides = [
+        (spell_dtype(form[0], framework), list(form[1]), form[2]) if form else (None, None, None)
+        for form, framework in zip((ours, theirs), frameworks, strict=True)
+    ]
+    dtypes, shapes, needs = zip(*sides, strict=True)
+    forms = cells(*("N/A" if value is None else value for value in (*dtypes, *shapes, *needs)))
+    return forms, cells(None in needs or needs[0] == needs[1], *verdict, source)
+
+
+def _verdict(found: RecordPair, leaf: TensorPair, is_output: bool, is_excluded: bool) -> Verdict:
     if leaf.target is None or leaf.golden is None:
         return "N/A", "the other dump has no such tensor"
     if leaf.distance is None:
@@ -121,16 +137,16 @@ def _verdict(found: RecordPair, leaf: TensorPair, is_output: bool, is_excluded: 
     return "warning" if leaf.differs or leaf.target.dtype != leaf.golden.dtype else "pass", "; ".join(remarks)
 
 
-def _form(spec: TensorSpec | None, framework: str) -> tuple[Any, ...]:
-    return (spell_dtype(spec.dtype, framework), spec.shape, spec.requires_grad) if spec else (None, None, None)
-
-
-@lru_cache(maxsize=4096)
-def _forms(ours: tuple[Any, ...], theirs: tuple[Any, ...]) -> tuple[str, bool]:
-    """The cells of both sides' dtypes, shapes and `requires_grad`, and whether the last two agree."""
-    dtypes, shapes, needs = zip(ours, theirs, strict=True)
-    values = (*dtypes, *(None if shape is None else list(shape) for shape in shapes), *needs)
-    return cells(*("N/A" if value is None else value for value in values)), None in needs or needs[0] == needs[1]
+@lru_cache(maxsize=64)  # one call's result is the next one's input
+def _compared_statistics(ours: tuple[Any, ...], theirs: tuple[Any, ...]) -> str:
+    if None in ours or None in theirs or 0 in theirs or math.inf in theirs or -math.inf in theirs:
+        gaps, shares = zip(*map(_gap, ours, theirs), strict=True)
+        return f"{_numbers(gaps)},{','.join(shares)},{_numbers(ours + theirs)}"
+    if ours == theirs:
+        text = _numbers(ours)
+        return f"0,0,0,0,0%,0%,0%,0%,{text},{text}"
+    gaps = tuple(map(sub, ours, theirs))
+    return _STATISTICS_ROW % (*gaps, *[100 * abs(share) for share in map(truediv, gaps, theirs)], *ours, *theirs)
 
 
 def _gap(ours: float | None, theirs: float | None) -> tuple[float | None, str]:
@@ -140,10 +156,6 @@ def _gap(ours: float | None, theirs: float | None) -> tuple[float | None, str]:
     if ours == theirs:
         return 0, "0%"
     return ours - theirs, f"{100 * abs((ours - theirs) / theirs) if theirs else math.inf:.4g}%"
-
-
-def _statistics(spec: TensorSpec | None) -> tuple[float | None, ...]:
-    return (spec.max, spec.min, spec.mean, spec.norm) if spec else (None,) * 4
 
 
 def _numbers(values: tuple[float | None, ...]) -> str:

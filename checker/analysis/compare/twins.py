@@ -55,10 +55,15 @@ def _fused_calls(side: _Side, other: _Side) -> Iterator[int]:
     if len(other.partners) == len(other.records):
         return
     for index, record in enumerate(side.records):
-        if has_trait(record.call.api, Trait.FUSED):
+        if has_trait(record.call.api, Trait.FUSED) and not record.backward:
             partner = side.partners.get(index)
-            if partner is None or len(_data(record)) > len(_data(other.records[partner])):
+            if partner is None or _takes_more(record, other.records[partner]):
                 yield index
+
+
+def _takes_more(record: Record, partner: Record) -> bool:
+    is_alike = record.call.api == partner.call.api and len(record.inputs) == len(partner.inputs)
+    return not is_alike and len(_data(record)) > len(_data(partner))
 
 
 def _data(record: Record) -> list[TensorSpec]:
