@@ -5,7 +5,9 @@ from functools import cache
 
 import numpy as np
 import pytest
+import torch
 
+import checker
 from checker.analysis.compare import compare
 from checker.cli.main import main
 from checker.errors import InputError, OptionError
@@ -112,6 +114,16 @@ def test_the_rotary_bug_in_msprobes_dumps_is_in_the_first_layer(corpus, tmp_path
     assert not compare(folder / "mindcv-convnext-msprobe", folder / "mindcv-convnext-record", tmp_path).found
 
 
+def test_a_fused_calls_gradient_is_compared_with_its_twins(dump, tmp_path):
+    name = "Functional.scaled_dot_product_attention.1.backward"
+    content = json.loads(next(dump("pt sdpa step foreach", "statistics").rglob("dump.json")).read_text())
+    content["data"][name]["leaf_gradients"][1]["Norm"] *= 1.01
+    (tmp_path / "dump.json").write_text(json.dumps(content))
+    finding = compare(tmp_path / "dump.json", dump("ms step", "statistics"), tmp_path / "out").first
+    assert finding.name == name
+    assert "output.1 does not: relative error 0.0099" in finding.message
+
+
 def first(tmp_path, target, golden, **options):
     dumps = (write_dump(tmp_path / name, *calls) for name, calls in (("target", target), ("golden", golden)))
     return compare(*dumps, tmp_path / "out", **options).first
@@ -124,6 +136,24 @@ def test_tensors_are_compared_across_a_reshape(tmp_path):
     assert first(tmp_path, [call("Mint.abs.0", [x.reshape(6, 4)], [x.reshape(6, 4)])], golden) is None
     assert first(tmp_path, [call("Mint.abs.0", [x.swapaxes(0, 1)], [x.swapaxes(0, 1)])], golden) is None
     assert first(tmp_path, [call("Mint.abs.0", [shuffled], [shuffled])], golden).kind == "inputs"
+
+
+def test_arguments_of_one_shape_are_paired_by_their_values(tmp_path):
+    x, gain, shift, mean = tensor([2, 4]), tensor([4], 0.5, 1.5), tensor([4], -0.2, 0.3), tensor([4], 3.0, 4.0)
+    target = call(
+        "Primitive.norm.BatchNorm.0", [x, gain, shift, mean], [tensor([2, 4], high=9.0)], {"is_training": False}
+    )
+    golden = call("Functional.batch_norm.0", [x, mean, gain, shift], [x], {"training": True})
+    assert "Its inputs agree" in (message := first(tmp_path, [target], [golden]).message)
+    assert "training is False in the target" in message
+
+
+def test_a_mask_may_be_broadcast_early(tmp_path):
+    def side(*shape):
+        mask = tensor(shape, 0, 1, "Int64")
+        return [call("Tensor.to.0", [mask], [mask | {"dtype": "Float32"}]), *chain(["abs"], [1, 2])]
+
+    assert first(tmp_path, side(2, 1, 1, 8), side(2, 1, 8, 8)) is None
 
 
 @pytest.mark.parametrize("unknown", [[tensor([4], None, None)], [tensor([4]), tensor([4], None, None)]])
@@ -176,3 +206,20 @@ def test_a_mapping_lines_up_other_names(tmp_path, capsys):
     for wrong in (["--map", "attn"], ["--map", "a..b=c"], ["--mapping", str(tmp_path / "names.yaml")]):
         assert main([*command, *wrong]) == 2
     assert "a mapping is TARGET_NAME=GOLDEN_NAME" in capsys.readouterr().err
+
+
+def test_a_parameter_is_followed_through_a_cast_and_a_noisy_gradient_is_excused(tmp_path):
+    for side in (0, 1):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(6, 6)
+        model.gain = torch.nn.Parameter(torch.zeros(6))
+        optimizer, x = torch.optim.Adam(model.parameters(), 0.1), torch.randn(64, 6)
+        with checker.record(tmp_path / str(side), model, task="tensor"):
+            # The mean cancels the bias, whose gradient is then rounding noise that depends on the order of rows.
+            y = model(x)
+            centred = y - (y.flip(0) if side else y).mean(0)
+            (centred * (1 + (model.gain.float() if side else model.gain))).pow(3).sum().backward()
+            optimizer.step()
+    outcome = compare(tmp_path / "1", tmp_path / "0", tmp_path / "out", exclude="mean")
+    assert not outcome.found, outcome.text()
+    assert outcome.counts["updates"] == 2

@@ -5,14 +5,16 @@ from typing import Any, NamedTuple
 
 from bench_functions.traits import IMPLIED_SETTINGS, Trait, has_trait, operation
 from bench_functions.trees import named_leaves
+from checker.analysis.compare.distance import is_data
 from checker.analysis.compare.pairs import RecordPair, Twin
 from checker.analysis.timeline import Record, arguments_of
 from checker.dump.model import Call, DeviceName, Omitted, TensorSpec
 
-_KEYWORDS = {"axis": "dim", "epsilon": "eps", "keep_dims": "keepdim", "keepdims": "keepdim"}
+_KEYWORDS = {"axis": "dim", "epsilon": "eps", "is_training": "training", "keep_dims": "keepdim", "keepdims": "keepdim"}
 _KEYWORDS |= dict.fromkeys(("scalar_value", "scale_value"), "scale")
 # They change the formula, yet often by less than the tolerance.
 _FORMULA_SETTINGS = ("approximate", "eps", "label_smoothing")
+_UNAMBIGUOUS = ("approximate", "training")
 _NEUTRAL = (None, False, "none", "mean")  # what an argument that one side leaves out usually is
 _ROUNDING = 1e-6  # one side may have passed through float32
 
@@ -33,7 +35,7 @@ def differing_arguments(found: RecordPair) -> list[Argument]:
         left, right = _positional(ours) | left, _positional(theirs) | right
     elif not found.record.is_module:
         # Across APIs a size may be a number or a tuple, and an axis may count from either end.
-        left = {slot: value for slot, value in left.items() if isinstance(value, float) or slot == "approximate"}
+        left = {slot: value for slot, value in left.items() if isinstance(value, float) or slot in _UNAMBIGUOUS}
     both = (Argument(slot, value, right[slot]) for slot, value in left.items() if slot in right)
     return [argument for argument in both if not _same(argument.target, argument.golden)]
 
@@ -93,13 +95,14 @@ def missing_constant(twin: Twin) -> tuple[Record, str] | None:
     """A scale or an epsilon of the fused call that its twin lacks: the part with the nearest number, and a sentence."""
     fused = twin.fused.call
     wanted = _fractions(fused)
+    if _settings(fused).get("scale") == 1:
+        wanted["scale"] = 1.0
     if has_trait(fused.api, Trait.MASK_KEEPS) and "scale" not in wanted:
-        query = arguments_of(fused)[0]
-        wanted["scale"] = query.shape[-1] ** -0.5
+        wanted["scale"] = next(filter(is_data, arguments_of(fused))).shape[-1] ** -0.5
     used = [(part, number) for part in twin.parts for number in _fractions(part.call).values()]
     side = "golden" if twin.is_fused_in_target else "target"
     for slot, number in wanted.items():
-        if any(_same(number, other) or _same(number, 1 / other) for _, other in used):
+        if (number == 1 and not used) or any(_same(number, other) or _same(number, 1 / other) for _, other in used):
             continue
         sentence = f"The fused call's argument {slot} is {number:.6g}"
         if not used:

@@ -5,9 +5,9 @@ from itertools import islice
 from statistics import median
 from typing import TYPE_CHECKING
 
-from bench_functions.traits import is_communication
-from checker.analysis.compare.arguments import changed_formula
-from checker.analysis.compare.comparer import GROWTH, Comparer
+from bench_functions.traits import Trait, has_trait, is_communication
+from checker.analysis.compare.arguments import changed_formula, differing_arguments
+from checker.analysis.compare.comparer import GROWTH, Comparer, tolerance_of
 from checker.analysis.compare.detours import Detours
 from checker.analysis.compare.distance import is_data
 from checker.analysis.compare.lineup import Lineup
@@ -37,6 +37,7 @@ class ComparedDumps:
         self.lineup = Lineup(target, golden, selection)
         self.excluded = self._excluded(selection)
         self.blind_from: RecordPair | None = None  # forward results from here on may hold fully masked rows
+        self._coarsest = tolerance or 0.0  # the largest tolerance in the step
         self.padding = self._find_padding()
         self._judge()
         self._look_past_masked_rows()
@@ -84,10 +85,11 @@ class ComparedDumps:
             if blind_from is None or record.position < blind_from or not _may_hold_tokens(record, lineup):
                 found = judge.compare(record, other, twin)
             else:
-                found = judge.skip(record, other, twin)
+                found = judge.skip(record, other, twin, self._coarsest / GROWTH)
             if record in self.excluded:
                 judge.pass_over(found)
             self.comparisons.append(found)
+        self._coarsest = max(self._coarsest, judge.coarsest)
         self.pairs = {found.record: found for found in self.comparisons}
         self.compared = [found for found in self.comparisons if found.output_error is not None]
         self.detours = Detours(lineup, self.compared)
@@ -100,6 +102,8 @@ class ComparedDumps:
         for index, found in enumerate(self.compared):
             if not found.role and self._tolerance is None and changed_formula(found):
                 found.role = "setting"
+            if found.role and self._is_left_to_updates(found):
+                found.role = ""
             if not found.role or len(suspects) == MOST_FINDINGS:
                 continue
             is_late = bool(suspects or self.passed_over)
@@ -111,7 +115,24 @@ class ComparedDumps:
                 suspects.append(found)
             else:
                 found.role = "detour"
-        return suspects if suspects or self.passed_over else self._drift()
+        return suspects if suspects or self.passed_over else self._false_detour() or self._drift()
+
+    def _false_detour(self) -> list[RecordPair]:
+        """If the step ends far apart and nothing else explains it, the last detour did not come back after all."""
+        detours = [found for found in self.compared if found.role == "detour"]
+        last = self.compared[-max(1, len(self.compared) // 10) :]
+        if not detours or median(found.output_error or 0.0 for found in last) <= GROWTH * self._coarsest:
+            return []
+        detours[-1].role = "arrival" if any(leaf.differs for leaf in detours[-1].inputs) else "origin"
+        return detours[-1:]
+
+    def _is_left_to_updates(self, found: RecordPair) -> bool:
+        """Adam's division makes a full step of a gradient that is rounding noise, which only the updates allow for."""
+        ours, theirs = self.lineup.optimizers
+        divides = found.input_error and has_trait(found.record.call.api, Trait.DIVIDES)
+        if not divides or not theirs.parameters or self.mode == "md5" or differing_arguments(found):
+            return False
+        return any(found.record in parameter.writers for parameter in ours.parameters)
 
     def _is_at_masked_keys(self, found: RecordPair) -> bool:
         """The gradient of attention's weights holds the values of padded tokens, until the softmax zeroes them."""
@@ -134,14 +155,19 @@ class ComparedDumps:
         return [next(grown, last[0])]
 
     def _look_past_masked_rows(self) -> None:
-        """Statistics cannot leave fully masked rows out. The loss and the gradients tell whether they are all."""
+        """Fully masked rows cannot be left out of statistics, or of tokens that were regrouped, as by a router.
+
+        The loss and the gradients tell whether those rows are all that differs.
+        """
         first = self.suspects[0] if self.suspects else None
-        if first is None or self.mode != "statistics" or not self.may_be_masked_rows(first):
+        if first is None or first.record.backward or self.model_inputs(first):
             return
-        if self.model_inputs(first):
+        is_padded = self.padding is not None and self.padding.is_harmless
+        if not is_padded and not (self.mode == "statistics" and self.may_be_masked_rows(first)):
             return
         if settings := [found for found in self.suspects if changed_formula(found)]:
-            self.suspects = settings + [found for found in self.suspects if found not in settings]
+            if not is_padded:
+                self.suspects = settings + [found for found in self.suspects if found not in settings]
             return
         later = [found for found in self.compared if found.record.position >= first.record.position]
         forward = [found.output_error or 0.0 for found in later if _may_hold_tokens(found.record, self.lineup)]
@@ -152,7 +178,8 @@ class ComparedDumps:
         noise = max(
             (found.output_error or 0.0 for found in self.compared[: -len(later)] if not found.differs), default=0
         )
-        limit = min(max(GROWTH * noise, _QUIET), median(error for error in forward if error) / _CLEARLY)
+        floor = self._coarsest if self._coarsest > tolerance_of("float32") else _QUIET
+        limit = min(max(GROWTH * noise, floor), median([error for error in forward if error] or [0.0]) / _CLEARLY)
         if losses and max(ends) <= limit:
             self.blind_from = first
             self._judge()

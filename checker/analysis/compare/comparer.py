@@ -5,12 +5,13 @@ from collections import deque
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import cache
-from itertools import combinations
+from itertools import permutations
 from typing import TYPE_CHECKING
 
 from bench_functions.traits import Trait, has_trait, operation
 from checker.analysis.compare.distance import AGREE, Distance, as_repeated, distance, gap, mask_distance
 from checker.analysis.compare.pairs import RecordPair, TensorPair, Twin, pair_slots
+from checker.analysis.differences import grouped
 from checker.analysis.timeline import Record, arguments_of, elements
 from checker.dump.dtypes import EPSILONS
 from checker.dump.model import Call, Dump, TensorSpec, tensor_specs
@@ -25,7 +26,8 @@ CHECKSUM_ERROR = 1e-12  # stands for the error of tensors that differ in their c
 GROWTH = 10  # how much a call may magnify the error of its inputs
 _FLIP_MARGIN = 3  # how many elements cross a step is a matter of chance
 _MOST_EXPONENTIAL, _MOST_DIVIDING = 100, 1e4  # the further growth that such calls are allowed
-_MOST_SWAPPED = 4  # inputs among which two may have changed places
+_PLACED = 1e-3  # tensors that are this near are not tried elsewhere
+_MOST_REORDERED = 5  # tensors of one shape whose every order is tried
 
 
 class Comparer:
@@ -39,7 +41,7 @@ class Comparer:
         self._tolerance, self._by_checksum, self._padding = tolerance, by_checksum, padding
         self._forward_errors: dict[str, float] = {}
         self._swapped: set[str] = set()
-        self._coarsest = 0.0  # the largest tolerance so far
+        self.coarsest = 0.0  # the largest tolerance so far
         self._made: dict[Hashable, float] = {}  # the outputs so far that were not equal, and their errors
         self._measured: dict[Hashable, float] = {}  # the same, before sums that cancel were excused
         # Statistics are a small sample of a tensor's error, so the errors just before stand in for the rest.
@@ -60,14 +62,15 @@ class Comparer:
             self._judge(found)
         return found
 
-    def skip(self, record: Record, golden: Record, twin: Twin | None = None) -> RecordPair:
-        """For a forward record whose values say nothing. They are taken to be as near as the last ones."""
-        self._forward_errors[record.call.name] = max(self._recent)
+    def skip(self, record: Record, golden: Record, twin: Twin | None, noise: float) -> RecordPair:
+        """For a forward record whose values say nothing. They are taken to differ by the step's usual noise."""
+        self._forward_errors[record.call.name] = max(*self._recent, noise)
         return lined_up(record, golden, twin)
 
     def pass_over(self, found: RecordPair) -> None:
-        """The inputs that differ here are no news at later records."""
-        self._measured |= {_key(leaf.target): leaf.error for leaf in found.inputs if leaf.differs and leaf.target}
+        """The tensors that differ here are no news at later records."""
+        leaves = found.inputs + found.outputs
+        self._measured |= {_key(leaf.target): leaf.error for leaf in leaves if leaf.differs and leaf.target}
 
     def _measure_inputs(self, found: RecordPair) -> None:
         record, twin = found.record, found.twin
@@ -78,12 +81,12 @@ class Comparer:
                 measured = mask_distance(leaf.target, leaf.golden, self._folders, _polarities(twin))
             else:
                 measured = self._distance(leaf.target, leaf.golden, record)
-                if measured and measured.error == math.inf and elements(leaf.target) != elements(leaf.golden):
+                if measured and measured.error == math.inf and _is_resized(leaf):
                     measured = as_repeated(leaf.target, leaf.golden) or measured
             if measured:
                 leaf.distance, leaf.error = measured, max(measured.error, measured.peak)
                 found.input_error = max(found.input_error, leaf.error)
-        if found.input_error > AGREE and not record.backward and _swap(found.inputs):
+        if found.input_error > AGREE and not record.backward and _reorder(found.inputs):
             self._swapped.add(record.call.name)
             found.is_swapped, found.input_error = True, 0.0
             self._measure_inputs(found)
@@ -95,12 +98,15 @@ class Comparer:
         # msprobe writes gradients in the order of autograd's node, or as they arrive.
         is_unordered = (record.call.leaf_gradients is None) != (found.golden.call.leaf_gradients is None)
         if record.backward and (is_unordered or record.call.name in self._swapped):
-            _swap(found.outputs)
+            _reorder(found.outputs)
         defined = None if record.backward else set(map(id, record.outputs))
         for leaf in found.outputs:
             if leaf.target is None or leaf.golden is None or (defined is not None and id(leaf.target) not in defined):
                 continue
             if measured := self._distance(leaf.target, leaf.golden, record):
+                # One side may broadcast a mask early, and work on the copies.
+                if measured.error == math.inf and _is_resized(leaf) and any(map(_is_resized, found.inputs)):
+                    measured = as_repeated(leaf.target, leaf.golden) or measured
                 leaf.distance, leaf.error = measured, max(measured.error, measured.peak)
                 found.output_error = max(found.output_error or 0.0, leaf.error)
 
@@ -137,7 +143,8 @@ class Comparer:
         for leaf in found.outputs:
             if leaf.distance and leaf.target and leaf.error:
                 key = _key(leaf.target)
-                self._measured[key] = leaf.error
+                if not (arrived and record.is_view):  # views are often lined up wrongly, and then explain nothing
+                    self._measured[key] = leaf.error
                 # A module's results are often those of a call inside it, which has been judged.
                 error = self._made.get(key) if record.is_module else None
                 if error is None:
@@ -185,31 +192,41 @@ class Comparer:
         if found.record.backward:
             dtypes.update([spec.dtype for spec in arguments_of(found.record.call) + arguments_of(found.golden.call)])
         tolerance = max(map(tolerance_of, dtypes), default=0.0)
-        self._coarsest = max(self._coarsest, tolerance)
-        return self._coarsest if found.record.is_module else tolerance
+        self.coarsest = max(self.coarsest, tolerance)
+        return self.coarsest if found.record.is_module else tolerance
 
 
 def lined_up(record: Record, golden: Record, twin: Twin | None) -> RecordPair:
     """With nothing measured yet."""
-    outputs = pair_slots(record, golden, True)
+    outputs = twin.gradients if twin and record.backward else pair_slots(record, golden, True)
     if twin is None:
         return RecordPair(record, golden, pair_slots(record, golden, False), outputs)
-    for leaf in twin.inputs:
+    for leaf in (*twin.inputs, *outputs):
         leaf.distance, leaf.error, leaf.differs = None, 0.0, False
     return RecordPair(record, golden, twin.inputs, outputs, twin)
 
 
-def _swap(leaves: list[TensorPair]) -> bool:
-    """Gives two tensors each other's counterpart if only then they agree, as in `a + b` against `b + a`."""
-    for first, second in combinations(leaves, 2) if len(leaves) <= _MOST_SWAPPED else ():
-        if first.target and first.golden and second.target and second.golden:
-            crossed = gap(first.target, second.golden), gap(second.target, first.golden)
-            straight = gap(first.target, first.golden), gap(second.target, second.golden)
-            if first.golden.shape == second.golden.shape and max(crossed) * GROWTH < min(*straight, 1.0):
-                first.golden, second.golden = second.golden, first.golden
-                first.golden_slot, second.golden_slot = second.golden_slot, first.golden_slot
-                return True
-    return False
+def _is_resized(leaf: TensorPair) -> bool:
+    return bool(leaf.target and leaf.golden and elements(leaf.target) != elements(leaf.golden))
+
+
+def _reorder(leaves: list[TensorPair]) -> bool:
+    """Gives tensors of one shape each other's counterparts if only then they agree, as in `a + b` against `b + a`."""
+    both = [(leaf, leaf.target, leaf.golden) for leaf in leaves if leaf.target and leaf.golden]
+    apart = [each for each in both if gap(each[1], each[2]) > _PLACED]
+    is_changed = False
+    for group in grouped(apart, lambda each: each[2].shape).values():
+        if not 1 < len(group) <= _MOST_REORDERED:
+            continue
+        gaps = [[min(gap(ours, theirs), 1.0) for _, _, theirs in group] for _, ours, _ in group]
+        order = min(permutations(range(len(group))), key=lambda order: sum(gaps[i][j] for i, j in enumerate(order)))
+        moved = [(row, column) for row, column in enumerate(order) if row != column]
+        if moved and all(gaps[row][column] * GROWTH < gaps[row][row] for row, column in moved):
+            slots = [leaf.golden_slot for leaf, _, _ in group]
+            for row, column in moved:
+                group[row][0].golden, group[row][0].golden_slot = group[column][2], slots[column]
+            is_changed = True
+    return is_changed
 
 
 def _polarities(twin: Twin) -> tuple[bool, ...]:
@@ -268,4 +285,4 @@ def _significance(found: RecordPair, output: TensorSpec, apart: Distance) -> flo
     typical = terms.norm / math.sqrt(elements(output if record.inputs else terms))
     if operation(api) == "mean" and not record.backward:
         typical *= elements(output) / elements(terms)
-    return min(1.0, apart.scale / typical)
+    return min(1.0, apart.scale / typical) if typical else 1.0

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import islice
 
+from bench_functions.traits import Trait, has_trait
 from checker.analysis.compare.arguments import differing_arguments
 from checker.analysis.compare.comparer import GROWTH
 from checker.analysis.compare.distance import is_data
@@ -41,6 +43,11 @@ class Detours:
             return found.role == "arrival" and self._gradients_meet(index)
         if found.record.is_module:
             return found.role == "arrival" and self._soon_agrees(index)
+        if has_trait(found.record.call.api, Trait.RANDOM):
+            # Such as the draw that decides whether to skip a layer, at a rate of 0.
+            later = (each for each in self._compared[index:] if not has_trait(each.record.call.api, Trait.RANDOM))
+            verdicts = [each.differs for each in islice(later, _RECENT)]
+            return not any(map(is_data, found.record.outputs)) and bool(verdicts) and not any(verdicts)
         if found.twin or (found.role == "origin" and found.inputs and _has_same_arguments(found)):
             return False
         is_near_parting = any(self.one_sided(index - _NEAR, index + _NEAR))
@@ -55,6 +62,10 @@ class Detours:
         ]
         if any(map(is_data, given)):
             return False  # a weight, or the batch
+        if found.record.is_view and found.role == "arrival" and is_near_parting and differing and not given:
+            makers = (self._lineup.maker(found.record, spec) for spec in differing)
+            if all(maker and maker in self._pairs and not self._pairs[maker].differs for maker in makers):
+                return True  # if it matters, the next call that computes is a suspect
         return (is_near_parting or bool(found.uncompared)) and self.vanishes(found.record, index, bool(given))
 
     def one_sided(self, first: int, last: int) -> tuple[list[Record], list[Record]]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from bench_functions.traits import Trait, has_trait, is_communication
+from bench_functions.traits import Trait, has_trait, is_communication, operation
 from checker.analysis.compare.arguments import changed_formula, describe_argument, missing_constant
 from checker.analysis.compare.compared import ComparedDumps
 from checker.analysis.compare.comparer import CHECKSUM_ERROR
@@ -11,8 +11,10 @@ from checker.analysis.compare.distance import AGREE, is_data
 from checker.analysis.compare.pairs import RecordPair, TensorPair, Twin
 from checker.analysis.compare.parameters import parameter_name
 from checker.analysis.dataflow import fingerprint, makers_of_gradient
+from checker.analysis.differences import grouped
 from checker.analysis.findings import Culprit, describe_tensors
 from checker.analysis.timeline import Record, elements
+from checker.dump.describing import describe_arguments
 from checker.dump.model import TensorSpec
 from checker.reports.text import count
 
@@ -56,6 +58,13 @@ class _Explainer:
         if kind == "outputs" and len(found.uncompared) < len(found.inputs):
             finding.facts["inputs"] = f"differ by {found.input_error:.2g}" if found.input_error else "no difference"
             finding.facts["inputs"] += " where they were compared" if found.uncompared else ""
+        if kind == "outputs" and other and not record.is_module and not record.backward:
+            theirs = found.twin.fused if found.twin and not found.twin.is_fused_in_target else other.golden
+            if found.twin and found.twin.is_fused_in_target:
+                theirs = _main_part(found.twin, leaf)
+            if record.call.api != theirs.call.api:
+                calls = (f"{each.call.api}({describe_arguments(each.call)})" for each in (record, theirs))
+                finding.facts["calls"] = " against ".join(calls)
         finding.facts["target"] = describe_tensors([leaf.target] if leaf.target else [])
         finding.facts["golden"] = describe_tensors([leaf.golden] if leaf.golden else [])
         if is_first:
@@ -131,10 +140,17 @@ class _Explainer:
         cause = describe_argument(found) or _layout(found) or _chance(found)
         if twin := found.twin:
             sentences.append(_describe_twin(twin))
-            if not cause and (constant := missing_constant(twin)):
+            record = record if twin.is_fused_in_target else _main_part(twin, leaf)
+            if not cause and not record.backward and (constant := missing_constant(twin)):
                 record, cause = record if twin.is_fused_in_target else constant[0], constant[1]
             elif not cause and twin.mask and not twin.mask.distance:
-                cause = "Look at the mask, and at whether both are causal."
+                sentences.append("Look at the mask, and at whether both are causal.")
+        elif record.is_module and not record.backward:
+            index = self._trace.compared.index(found)
+            ours, theirs = self._trace.detours.one_sided(index - 1, index)
+            if maker := self._lone_maker(record, leaf, [each for each in ours if not each.is_module]):
+                result = f"It gives the result of {record.name}, which differs ({_how_far(leaf)})."
+                return maker, f"Only the target dump has this call. {result}{_instead(theirs)}"
         return record, " ".join(filter(None, (*sentences, cause or self._doubt(found, leaf))))
 
     def _doubt(self, found: RecordPair, leaf: TensorPair) -> str:
@@ -172,8 +188,7 @@ class _Explainer:
         index = self._trace.compared.index(found)
         ours, theirs = self._trace.detours.one_sided(index - 1, index)
         if maker := self._lone_maker(record, leaf, ours):
-            instead = f" The golden dump ran {_names(theirs)} there." if theirs else ""
-            return maker, f"Only the target dump has this call. It feeds {record.name}, whose {what}.{instead}"
+            return maker, f"Only the target dump has this call. It feeds {record.name}, whose {what}.{_instead(theirs)}"
         if record.backward and leaf.target and (maker := self._unseen_maker(record, leaf.target.shape)):
             return maker, (
                 f"At {record.name}, which takes its gradient, {what}. "
@@ -216,6 +231,10 @@ class _Explainer:
         maker = next((each for each in reversed(lone) if given in map(fingerprint, each.outputs)), None)
         if maker is None and not record.backward and not record.is_module:
             maker = self._lineup.maker(record, leaf.target)
+        if maker is None and record.backward and not record.is_module:
+            # Its gradient is a sum, or came through a view that was not dumped.
+            senders = {call.name for call, _ in makers_of_gradient(record.call, self._lineup.target.calls)}
+            maker = next((each for each in lone if each.backward and each.call.name in senders), None)
         found = source = maker if maker not in self._pairs else None
         while source and source.is_view and not source.backward and source.inputs:
             source = self._lineup.maker(source, source.inputs[0])
@@ -239,8 +258,10 @@ class _Explainer:
 def _explain_updates(trace: ComparedDumps) -> Culprit:
     """One finding for them all, by a typical parameter."""
     wrong = trace.wrong_updates
-    scaled = sorted((each for each in wrong if each.ratio is not None), key=lambda each: each.ratio or 0.0)
-    update = scaled[len(scaled) // 2] if 2 * len(scaled) >= len(wrong) else max(wrong, key=lambda each: each.is_certain)
+    kinds = grouped(wrong, lambda each: (each.is_decay, each.ratio is None))
+    commonest = max(kinds.values(), key=len)
+    commonest.sort(key=lambda each: each.ratio or 0.0)
+    update = commonest[0 if commonest[0].ratio is None else len(commonest) // 2]
     finding = Culprit.at(trace.target, update.record, "update", f"The parameter {update.name} {update.difference}")
     if update.golden:
         finding.facts["against"] = trace.golden.label + update.golden.writers[-1].name
@@ -258,6 +279,20 @@ def _names(records: list[Record]) -> str:
     """The last few, and views only if there is nothing else."""
     computing = [record for record in records if not record.is_view]
     return ", ".join(record.name for record in (computing or records)[-_NAMED:])
+
+
+def _instead(records: list[Record]) -> str:
+    return f" The golden dump ran {_names(records)} there." if records else ""
+
+
+def _main_part(twin: Twin, result: TensorPair) -> Record:
+    """The part that gave a wrong gradient, or that is the fused call less its bias; otherwise the last."""
+    for part in twin.parts:
+        is_namesake = operation(part.call.api) == operation(twin.fused.call.api)
+        gave_it = part.backward and not part.is_view and any(spec is result.target for spec in part.outputs)
+        if is_namesake or gave_it:
+            return part
+    return twin.parts[-1]
 
 
 def _how_far(leaf: TensorPair) -> str:
@@ -289,8 +324,8 @@ def _describe_twin(twin: Twin) -> str:
 
 
 def _layout(found: RecordPair) -> str:
-    if found.is_swapped:
-        return "Two of its inputs have changed places."
+    if found.is_swapped and (len(found.inputs) == 2 or found.record.call.api == found.golden.call.api):
+        return "Its inputs have changed places."
     for leaf in found.inputs:
         # A fused call may well want another layout than its twin.
         is_expected = found.twin and leaf.target and leaf.golden and leaf.target.shape != leaf.golden.shape

@@ -9,7 +9,7 @@ from checker.analysis.compare.alignment import align
 from checker.analysis.compare.pairs import Twin
 from checker.analysis.compare.parameters import read_optimizer
 from checker.analysis.compare.selection import Selection
-from checker.analysis.compare.twins import find_twins
+from checker.analysis.compare.twins import backward_twin, find_twins
 from checker.analysis.dataflow import Link, trace, values_key
 from checker.analysis.timeline import Record, arguments_of, timeline
 from checker.dump.model import Call, Dump, TensorSpec, tensor_specs
@@ -66,7 +66,17 @@ class Lineup:
                 if record.call.name in our_backward and other.call.name in their_backward:
                     self.partners[our_backward[record.call.name]] = their_backward[other.call.name]
             if not is_module:
-                self._add(find_twins(ours, theirs, pairs))
+                twins = find_twins(ours, theirs, pairs)
+                self._add(twins)
+                self._add(self._backward_twins(twins, our_backward, their_backward))
+
+    def _backward_twins(self, twins: list[Twin], ours: dict[str, Record], theirs: dict[str, Record]) -> list[Twin]:
+        """A layer's backward record may be lined up already, with that of the product inside it."""
+        taken = {*self.partners, *self.partners.values()} if twins else set()
+        found = (
+            backward_twin(twin, *((ours, theirs) if twin.is_fused_in_target else (theirs, ours))) for twin in twins
+        )
+        return [twin for twin in found if twin and twin.fused not in taken]
 
     def _add(self, twins: list[Twin]) -> None:
         if not twins:

@@ -42,6 +42,7 @@ class Twin:
     is_fused_in_target: bool
     inputs: list[TensorPair]
     mask: TensorPair | None = None  # also among the inputs
+    gradients: list[TensorPair] = field(default_factory=list)  # of the inputs, where each side has one for them
 
 
 @dataclass(slots=True, eq=False)
@@ -55,7 +56,7 @@ class RecordPair:
     output_error: float | None = None  # None: no output could be compared
     # origin: the inputs agree and the outputs do not. arrival: an input differs that no compared call made.
     role: str = ""
-    is_swapped: bool = False  # two inputs agree only with each other's counterpart
+    is_swapped: bool = False  # inputs agree only with each other's counterpart
 
     @property
     def differs(self) -> bool:

@@ -114,10 +114,14 @@ def _taken_by_forward(written: list[Parameter], earlier: Sequence[Record], dump:
         if repeats[values_key(spec)] == 1 and spec.min != spec.max:
             known[values_key(spec)] = each
     gradients = {call.name.partition(".parameters_grad")[0]: call for call in dump.modules if call.grad_outputs == ()}
-    for record in earlier:
+    forward = [record for record in earlier if not record.backward]
+    for record in (record for record in reversed(forward) if record.is_view):
+        # A cast that changes nothing returns the parameter itself, under a new number.
+        for given, result in zip(record.inputs, record.outputs, strict=False):
+            if given.identity is not None and result.identity in known and values_key(given) == values_key(result):
+                known[given.identity] = known[result.identity]
+    for record in forward:
         call = record.call
-        if record.backward:
-            continue
         for index, spec in enumerate(record.inputs):
             tensor = known.get(fingerprint(spec)) or (known.get(values_key(spec)) if spec.min != spec.max else None)
             if tensor is None:

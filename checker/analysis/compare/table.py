@@ -12,7 +12,7 @@ from checker.analysis.compare.pairs import RecordPair, TensorPair, tensor_slots
 from checker.analysis.compare.updates import Update
 from checker.analysis.timeline import Record
 from checker.dump.dtypes import spell_dtype
-from checker.dump.model import Dump, TensorSpec
+from checker.dump.model import Dump
 from checker.reports.tables import cells, name_cell
 
 _SIDES = ("NPU", "Bench")

@@ -18,7 +18,7 @@ def totals(traces: list[ComparedDumps], differ: bool, mode: str) -> tuple[list[s
     only_target = sum(len(trace.lineup.only_target) for trace in traces)
     only_golden = sum(len(trace.lineup.only_golden) for trace in traces)
     updates = sum(update.is_judged for trace in traces for update in trace.updates)
-    fused = sum(len(trace.lineup.twins) for trace in traces)
+    fused = sum(not record.backward for trace in traces for record in trace.lineup.twins)
     basis = {"tensor": "tensors", "md5": "checksums"}.get(mode, mode)
     and_updates = f" and {count(updates, 'parameter update')}" if updates else ""
     notes = [f"Compared {count(compared, 'record')}{and_updates} by their {basis}."]
@@ -32,7 +32,7 @@ def totals(traces: list[ComparedDumps], differ: bool, mode: str) -> tuple[list[s
             notes.append(f"{count(len(unread), 'output')} had {unread[0]}")
         if padded := sum(each.is_padded for each in distances if each):
             notes.append(f"In {count(padded, 'output')}, the tokens whose attention is fully masked were left out.")
-    for say in (_masked_rows, _exclusions, _updates):
+    for say in (_masked_rows, _detours, _exclusions, _updates):
         notes += next(filter(None, (list(say(trace)) for trace in traces)), [])
     largest = max((found.output_error or 0 for trace in traces for found in trace.compared), default=0)
     counts = {"mode": mode, "dumps": len(traces), "compared": compared, "largest_error": largest}
@@ -56,8 +56,16 @@ def _masked_rows(trace: ComparedDumps) -> Iterator[str]:
     if trace.blind_from:
         yield (
             f"From {trace.target.label}{trace.blind_from.record.name} on, forward results differ and the loss does "
-            "not, as where left padding masks whole rows. Only the loss and the gradients were judged there; "
-            "tensor dumps allow every call to be."
+            "not, as where left padding masks whole rows. Only the loss and the gradients were judged there."
+            + (" Tensor dumps allow every call to be." if trace.mode == "statistics" else "")
+        )
+
+
+def _detours(trace: ComparedDumps) -> Iterator[str]:
+    if detours := [found.record for found in trace.compared if found.role == "detour"]:
+        yield (
+            f"Passed over {count(len(detours), 'difference')} that later results do not keep, the first at "
+            f"{trace.target.label}{detours[0].name}."
         )
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from bench_functions.traits import Trait, has_trait
 from checker.analysis.compare.comparer import tolerance_of
 from checker.analysis.compare.distance import AGREE, gap, is_data, is_mask
-from checker.analysis.compare.pairs import Slot, TensorPair, Twin, tensor_slots
+from checker.analysis.compare.pairs import Slot, TensorPair, Twin, pair_slots, tensor_slots
 from checker.analysis.timeline import Record, elements
 from checker.dump.dtypes import EPSILONS
 from checker.dump.model import TensorSpec
@@ -188,12 +188,17 @@ class _Search:
 
     def _describe(self, parts: list[Record]) -> Twin:
         given = [slot for part in parts for slot in _outside_names(part, parts[-1])]
-        leaves = []
+        leaves, gradients = [], []
         for number, ours in enumerate(self._inputs):
             seeds = [slot for slot in given if self._is_seed(slot[1], number)]
             # The nearest in layout: a twin may transpose or repeat it on the way.
             seeds.sort(key=lambda slot: (slot[1].shape != ours[1].shape, elements(slot[1]) != elements(ours[1])))
             leaves.append(self._pair(ours, seeds[0] if seeds else None))
+            # A twin that uses an input several times has its gradient in pieces.
+            uses = [spec for part in parts if not part.is_view for spec in part.inputs if self._is_seed(spec, number)]
+            if len(uses) == 1 and seeds and elements(seeds[0][1]) == elements(ours[1]):
+                sides = _gradient([self._fused], ours[1]), _gradient(parts, seeds[0][1])
+                gradients += [self._pair(*sides)] if all(sides) else []
         own = [slot for slot in tensor_slots(self._fused, False) if not is_data(slot[1]) and slot[1].shape]
         others = [slot for slot in given if not is_data(slot[1]) and slot[1].shape and not self._descent(slot[1])]
         masks = [next((slot for slot in side if is_mask(slot[1])), None) for side in (own, others)]
@@ -202,7 +207,7 @@ class _Search:
             if not (mask and slot is masks[0]):
                 alike = (each for each in others if elements(each[1]) == elements(slot[1]) and not is_mask(each[1]))
                 leaves.append(self._pair(slot, next(alike, None)))
-        return Twin(self._fused, parts, self._side.is_target, [*leaves, mask] if mask else leaves, mask)
+        return Twin(self._fused, parts, self._side.is_target, [*leaves, mask] if mask else leaves, mask, gradients)
 
     def _is_seed(self, spec: TensorSpec, number: int) -> bool:
         descent = self._descent(spec)
@@ -221,6 +226,24 @@ def _fitting(wanted: TensorSpec, candidates: list[TensorSpec]) -> Iterator[Tenso
     """Keys and values may be repeated for groups of heads on one side."""
     size = elements(wanted)
     return (spec for spec in candidates if elements(spec) % size == 0 or size % elements(spec) == 0)
+
+
+def _gradient(records: list[Record], argument: TensorSpec) -> Slot | None:
+    for record in records:
+        for index, (spec, gradient) in enumerate(zip(record.inputs, record.call.leaf_gradients or (), strict=False)):
+            if spec is argument and gradient:
+                return f"output.{index}" + ("" if record is records[-1] else f" of {record.call.name}"), gradient
+    return None
+
+
+def backward_twin(twin: Twin, of_fused: dict[str, Record], of_parts: dict[str, Record]) -> Twin | None:
+    """Given each side's backward records by the name of the call."""
+    fused = of_fused.get(twin.fused.call.name)
+    if fused is None or not twin.gradients or twin.parts[-1].call.name not in of_parts:
+        return None
+    parts = [of_parts[part.call.name] for part in twin.parts if part.call.name in of_parts]
+    ends = (fused, parts[-1]) if twin.is_fused_in_target else (parts[-1], fused)
+    return Twin(fused, parts, twin.is_fused_in_target, pair_slots(*ends, False)[:1], None, twin.gradients)
 
 
 def _outside_names(part: Record, last: Record) -> list[Slot]:

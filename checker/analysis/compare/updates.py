@@ -33,7 +33,7 @@ class Move(NamedTuple):
     resolution: float
 
 
-@dataclass
+@dataclass(eq=False)
 class Update:
     name: str
     record: Record  # the target's last write of it, or else its first use
@@ -42,6 +42,7 @@ class Update:
     golden: Parameter | None
     is_judged: bool = False
     difference: str = ""  # how the target's update differs; empty if it does not
+    is_decay: bool = False
     ratio: float | None = None  # where it differs by a factor
     is_certain: bool = True  # else rounding noise in the gradient might have done it
 
@@ -61,14 +62,23 @@ def compare_updates(
         if noise <= AGREE and gap(ours.before, theirs.before) <= AGREE:
             moves, is_exact = _moves(ours, theirs, folders)
             _judge(update, moves, max(_TOLERANCE, tolerance or 0.0), noise, is_exact, tolerance is None)
-            is_matrix = sum(size > 1 for size in ours.before.shape) > 1
-            update.is_certain = (is_exact and error is not None) or (is_matrix and (is_exact or noise <= _QUIET))
+            is_sound = _is_matrix(update) and (is_exact or noise <= _QUIET)
+            update.is_certain = update.is_certain and (is_sound or (is_exact and error is not None))
     judged = [update for update in updates if update.is_judged]
     differing = [update for update in judged if update.difference]
-    if not any(update.is_certain for update in differing) and len(differing) <= max(_WIDESPREAD * len(judged), 1):
+    # Weight decay often spares biases and norms, so the matrices also count by themselves.
+    is_widespread = any(
+        sum(bool(update.difference) for update in group) > max(_WIDESPREAD * len(group), 1)
+        for group in (judged, list(filter(_is_matrix, judged)))
+    )
+    if not is_widespread and not any(update.is_certain for update in differing):
         for update in differing:
             update.is_judged, update.difference = False, ""
     return updates
+
+
+def _is_matrix(update: Update) -> bool:
+    return update.leaf.target is not None and sum(size > 1 for size in update.leaf.target.shape) > 1
 
 
 def _pair(target: Optimizer, golden: Optimizer, comparisons: Sequence[RecordPair]) -> list[Update]:
@@ -113,7 +123,7 @@ def _left_alone(
         if parameter in paired or idle is None or values_key(parameter.before) == values_key(parameter.after):
             continue
         paired.add(parameter)
-        if not any(_are_alike(idle, each.before) for each in written if not each.uses):
+        if not any(_are_alike(idle, each.before) for each in written if each not in paired):
             name = parameter.name or _unnamed(parameter.before)
             if found.record.is_module and leaf.slot.startswith("parameters."):
                 name = parameter_name(found.record.call, leaf.slot.partition(".")[2])
@@ -184,6 +194,7 @@ def _judge(update: Update, moves: list[Move], tolerance: float, noise: float, is
     ]
     differs = 2 * len(apart) > len(seen)
     if (decay or differs) and (share := _decay(seen if is_exact else moves[:2], blur)):
+        update.is_decay, update.is_certain = True, is_exact  # two extremes may fit by chance
         more = "more" if share < 0 else "less"
         update.difference = f"shrinks by {abs(share):.2g} of its values {more} than in the golden dump. "
         update.difference += "Look at the weight decay."
