@@ -127,3 +127,9 @@ def test_the_search_is_minimal_and_logarithmic():
             return needed <= set(chosen)
 
         assert sorted(fewest(candidates, suffice)) == sorted(needed) and len(asked) <= 7 * len(needed)
+
+
+def test_under_autocast_a_right_float32_call_does_not_matter(tmp_path):
+    model = transformer()
+    step = torch.autocast("cpu")(stepping(model))
+    assert not any(effect.matters for effect in checker.impact(step, model, ["layer_norm", "linear"], out=tmp_path))

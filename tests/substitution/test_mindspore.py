@@ -141,3 +141,31 @@ def test_impact_leaves_the_optimizers_state(tmp_path):
     (effect,) = checker.impact(steps[0], nets[0], ["tanh"], out=tmp_path)
     assert not effect.matters and effect.gradients < 1e-5
     assert [float(steps[0]()[0]) for _ in range(3)] == [float(steps[1]()[0]) for _ in range(3)]
+
+
+def test_the_search_does_not_blame_the_call_that_makes_a_gradient_strided(tmp_path):
+    net = Net("tanh")
+
+    def loss():
+        halves = mint.split(mint.cat([net.second, net.second]), 2, 1)
+        return (mint.cat(halves[::-1], 1) * ms.Tensor(Y)).sum()
+
+    step = ms.value_and_grad(loss, None, net.trainable_params())
+    assert checker.impact(step, net, ["Mint.cat"], out=tmp_path)[0].matters
+    assert [effect.api for effect in checker.impact(step, net, out=tmp_path)] == ["Mint.split"]
+
+
+@pytest.mark.parametrize(
+    "name", ["SGD", "Adam", "AdamWeightDecay", "AdaMax", "Adagrad", "Adadelta", "RMSProp", "FTRL", "ProximalAdagrad"]
+)
+def test_an_optimizers_kernel_updates_its_state(name):
+    def trained():
+        weight = ms.Parameter(ms.Tensor(X.copy()), "weight")
+        optimizer = getattr(nn, name)([weight], learning_rate=0.1)
+        for shift in range(3):
+            optimizer((ms.Tensor(np.roll(X, shift)),))
+        return weight.asnumpy()
+
+    with checker.substitute("Primitive.Apply*" if name not in ("SGD", "Adam", "AdamWeightDecay") else name):
+        found = trained()
+    np.testing.assert_allclose(found - X, trained() - X, rtol=1e-3, atol=1e-5)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from checker.errors import InputError, OptionError
+from checker.errors import OptionError
 from checker.frameworks import framework_of
 from checker.records import Run
-from checker.reports.baseline import read_summary
 from checker.reports.folder import results_folder
 from checker.training.impact.report import Effect, write_report
+from checker.training.impact.suspects import as_globs, flagged_by
 from checker.training.substitution import as_list, prepare_bench, refuse_adapter
 
 DEFAULT_FOLDER = "apicheck-impact"
@@ -44,8 +44,8 @@ def impact(
         raise OptionError("impact takes the function that runs one step, and then the model")
     if tolerance is not None and not (isinstance(tolerance, (int, float)) and tolerance > 0):
         raise OptionError(f"tolerance must be a number above 0, not {tolerance!r}")
-    flagged = _flagged(suspects)
-    named = [] if flagged is not None or suspects is None else _as_globs(suspects)
+    flagged = flagged_by(suspects)
+    named = [] if flagged is not None or suspects is None else as_globs(suspects)
     prepare_bench(named or ["*"], as_list(references), [framework])
     from checker.training.impact.experiment import Experiment
     from checker.training.impact.runs import Stepper
@@ -62,22 +62,3 @@ def impact(
         totals = experiment.totals("(all suspects together)" if globs else "(every API together)")
         print(write_report(folder, timestamp, effects, totals, experiment.notes(), module_globs))
     return effects
-
-
-def _as_globs(suspects: Any) -> list[str]:
-    return list(suspects) if isinstance(suspects, Iterable) and not isinstance(suspects, str) else [suspects]
-
-
-def _flagged(suspects: Any) -> list[str] | None:
-    """The APIs that a check has findings for. None if the suspects are no check's results."""
-    if isinstance(suspects, Run):
-        return list(dict.fromkeys(row.api for row in suspects.rows if row.result.status.is_finding))
-    is_path = isinstance(suspects, str) and (os.sep in suspects or os.path.exists(suspects))
-    if not is_path and not isinstance(suspects, os.PathLike):
-        return None
-    path = Path(suspects)
-    summary = read_summary(path / "results" if (path / "results").is_dir() else path)  # as `record(check=True)` has it
-    try:
-        return [str(finding["api"]) for finding in summary["findings"]]
-    except (KeyError, TypeError):
-        raise InputError(f"the summary.json of {path} is damaged") from None

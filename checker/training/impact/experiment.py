@@ -38,7 +38,11 @@ class Experiment:
         """Of the fewest APIs whose substitution gives the same step as that of all."""
         if not self._differ(self._plain, self._together):
             return []
-        return self._effects(fewest(self._apis, lambda apis: not self._differ(self._run(apis), self._together)))
+        # A fault on strided inputs also goes when the API before it is substituted, since the bench's results are
+        # contiguous. So the APIs that are themselves wrong come first, and are preferred.
+        flagged = {api for apis in self._stepper.of_every_rank(self._stepper.apis_with_findings()) for api in apis}
+        candidates = sorted(self._apis, key=lambda api: api not in flagged)
+        return self._effects(fewest(candidates, lambda apis: not self._differ(self._run(apis), self._together)))
 
     def totals(self, label: str) -> list[Effect]:
         noise = self._effect("(the plain step, run twice)", 0, self._noise)

@@ -2,21 +2,27 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import dataclass
+from io import StringIO
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from bench_functions.trees import leaves
+from checker.dump.dtypes import is_floating
 from checker.errors import OptionError
 from checker.frameworks.base import Framework
+from checker.inputs.files import torch_dtype
 from checker.scoring.blocks import identical
-from checker.training.impact.draws import Draws, SameDraws
+from checker.training.impact.listener import Draws, RunListener
 from checker.training.impact.state import State, optimizers_of, put, values_of
+from checker.training.impact.suspects import flagged_in
 from checker.training.loop import loop_of
 from checker.training.patches import Patches
+from checker.training.record import Recording
 from checker.training.substitution.bridge import on_bench
 from checker.training.substitution.choice import Tally
 from checker.training.substitution.substituter import bridge_of
@@ -35,7 +41,7 @@ class StepResult:
     gradients: Tensors
     weights: Tensors  # those that the step has changed
     tally: Tally
-    dtypes: set[torch.dtype]  # that the bench has rounded to
+    dtypes: set[torch.dtype]  # that gradients pass through
 
 
 class Stepper:
@@ -43,7 +49,7 @@ class Stepper:
         self, step: Callable[[], Any], framework: Framework, models: list[Any], optimizer: Any, modules: Sequence[Any]
     ) -> None:
         self._step, self.framework, self._optimizer, self._modules = step, framework, optimizer, modules
-        self._bridge = bridge_of(framework)
+        self._bridge, self._models = bridge_of(framework), models
         self._parameters = {
             f"{number}.{name}" if len(models) > 1 else name: parameter
             for number, model in enumerate(models)
@@ -64,12 +70,12 @@ class Stepper:
         `nudge` is the eps of a dtype: each weight is first moved by up to one step of that dtype.
         """
         tally = Tally(globs)
-        substituter = SameDraws(self.framework, tally, self._draws, modules=self._modules, apis=apis)
+        listener = RunListener(self.framework, tally, self._draws, modules=self._modules, apis=apis)
         self.runs += 1
         try:
             if nudge:
                 self._nudge(nudge)
-            with substituter.installed(), self._gradients_before_update() as early:
+            with listener.installed(), self._gradients_before_update() as early:
                 loss, gradients = self._read(self._step())
                 found = early or self._on_host(gradients)
                 if self._optimizer is not None and not nudge and not self._changed_weights():
@@ -79,7 +85,21 @@ class Stepper:
             self._state.restore()
         if not found and not changed:
             raise OptionError(f"the step gave no gradient and moved no weight; {_EXPECTED[self.framework.name]}")
-        return StepResult(loss, found, changed, tally, substituter.replacer.dtypes)
+        return StepResult(
+            loss, found, changed, tally, {torch_dtype(name) for name in listener.dtypes if is_floating(name)}
+        )
+
+    def apis_with_findings(self) -> list[str]:
+        """Checks each call of one plain step."""
+        self.runs += 1
+        with TemporaryDirectory(prefix="apicheck-impact-") as folder, ExitStack() as stack:
+            stack.callback(self._state.restore)
+            stack.enter_context(self._gradients_before_update())
+            silence = stack.enter_context(ExitStack())
+            with Recording(folder, self._models, check=True) as recording:
+                self._step()
+                silence.enter_context(redirect_stderr(StringIO()))  # its summary names files that will be gone
+        return flagged_in(recording.run) if recording.run else []
 
     def of_every_rank(self, value: Any) -> list[Any]:
         """All ranks must run the same steps, or their collectives would wait for ever."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 def fewest(candidates: Sequence[str], suffice: Callable[[list[str]], bool]) -> list[str]:
     """A subset that suffices and can spare no member, given that all suffice and none do not.
 
-    Each member costs about log2(len(candidates)) questions.
+    Earlier candidates are preferred. Each member costs about log2(len(candidates)) questions.
     """
     needed: list[str] = []
     rest = list(candidates)

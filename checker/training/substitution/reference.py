@@ -60,6 +60,8 @@ def compute(
     # The default dtype is the whole process's, so it is changed only for a call that has no other.
     with nullcontext() if any(map(is_inexact, call.tensors)) else default_dtype(precision):
         result = row.reference(*given.args, **given.kwargs)
+    if result is NotImplemented:
+        raise Unsupported("its other operand is of a type that computes the result itself")
     results, structure = tree_flatten(result)
     if not writes:
         memory = {_memory(tensor) for tensor in working.values() if tensor.numel()}

@@ -59,7 +59,6 @@ class Replacer:
     def __init__(self, bridge: Bridge) -> None:
         self._bridge, self._framework = bridge, bridge.framework
         self._forms: dict[Hashable, _Form] = {}
-        self.dtypes: set[torch.dtype] = set()  # of the results so far
 
     def prepare(self, call: LiveCall) -> Callable[[], Any]:
         """Computes the call, and gives the function that delivers it. Until that runs, nothing has been changed."""
@@ -170,7 +169,6 @@ class Replacer:
                 is_reshaped = asked and at in row.statistics and torch.Size(asked.shape).numel() == result.numel()
                 values.append((result.reshape(asked.shape) if asked and is_reshaped else result).to(dtype))
         values += [new.to(old.dtype) for old, new in computed.written]
-        self.dtypes.update(value.dtype for value in values if value.is_floating_point())
         return values
 
     def _deliver(

@@ -54,7 +54,7 @@ class Substituter(Listener):
         self._globs, self._excluded = Globs(tally.globs), Globs(exclude)
         self._apis = apis
         self._bridge = bridge_of(framework)
-        self.replacer = Replacer(self._bridge)
+        self._replacer = Replacer(self._bridge)
         self._depth, self._process = _Depth(), os.getpid()  # a data loader's forked worker inherits the hooks
         self._counts: Counter[str] = Counter()
         self._exchanged: dict[FunctionType, CodeType] = {}
@@ -137,7 +137,7 @@ class Substituter(Listener):
                 if not leaves_of(self.framework.tensor_type, (args, kwargs)):  # a switch, such as that of autograd
                     return None
                 raise Unsupported("it has no reference")
-            return self.replacer.prepare(LiveCall(meaning, row, function, args, kwargs, attributes))
+            return self._replacer.prepare(LiveCall(meaning, row, function, args, kwargs, attributes))
         except Unsupported as refusal:
             self._tally.left[name][str(refusal)] += 1
         except Exception as error:

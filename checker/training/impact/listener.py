@@ -1,4 +1,4 @@
-"""MindSpore's older random kernels keep a state that cannot be put back, so their first draws are used again."""
+"""The listener of one run of the step. It notes the step's dtypes, and repeats the random draws of the first run."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -6,20 +6,30 @@ from typing import Any
 
 from bench_functions.catalogue import lookup
 from bench_functions.traits import operation
-from bench_functions.trees import map_leaves
+from bench_functions.trees import leaves_of, map_leaves
+from checker.training.substitution.bridge import unseen
 from checker.training.substitution.choice import Tally, catalogued
 from checker.training.substitution.substituter import Substituter
 
-_OLDER = ("Primitive.", "Functional.")  # `mint` draws from a generator, whose state is saved
+# MindSpore's older random kernels keep a state that cannot be put back. `mint` draws from a generator, which can.
+_OLDER = ("Primitive.", "Functional.")
 
 Draws = dict[tuple[str, int], Any]  # by the API and the number of its call
 
 
-class SameDraws(Substituter):
+class RunListener(Substituter):
     def __init__(self, framework: Any, tally: Tally, draws: Draws, **narrowing: Any) -> None:
         super().__init__(framework, tally, **narrowing)
         self._draws = draws
         self._drawn: Counter[str] = Counter()
+        self.dtypes: set[str] = set()  # of the results that need a gradient
+
+    def call(self, api: str, function: Callable, args: tuple, kwargs: dict, attributes: Mapping | None = None) -> Any:
+        result, framework = super().call(api, function, args, kwargs, attributes), self.framework
+        with unseen():
+            tensors = leaves_of(framework.tensor_type, [result])
+            self.dtypes.update(map(framework.dtype_name, filter(framework.requires_grad, tensors)))
+        return result
 
     def _on_device(self, api: str, function: Callable, args: tuple, kwargs: dict, attributes: Mapping) -> Any:
         row = lookup("mindspore", catalogued(api)) if self.framework.name == "mindspore" else None
