@@ -20,7 +20,7 @@ _NATIVE_FLOATS = (torch.float32, torch.float64)
 _NATIVE_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 _WORDS = (torch.int64, torch.int32, torch.int16, torch.uint8)
-_SHORT_BYTES = 1 << 15  # up to here, a CRC takes less time than a call of torch
+_CRC_BYTES, _ONE_THREADS_BYTES = 1 << 13, 1 << 18  # up to these sizes, zlib and then NumPy are the fastest
 _ND = 2
 _ROW_FORMATS = (0, 1, _ND, 27, 30)  # CANN's NCHW, NHWC, ND, NDHWC and NCDHW
 
@@ -84,8 +84,7 @@ class PyTorch(Framework):
         size = _PIECE * min(torch.get_num_threads(), 16)
         for stored in flat.split(size) if count > size else (flat,):
             piece = stored.float() if stored.itemsize == 2 else stored
-            extremes = torch.aminmax(piece)
-            low, high = min(low, extremes[0].item()), max(high, extremes[1].item())
+            low, high = min(low, piece.amin().item()), max(high, piece.amax().item())  # faster than `aminmax`
             total += piece.sum().item()
             squares += torch.dot(piece, piece).item()
             if zeros_below is not None:
@@ -159,14 +158,16 @@ def _of_small(tensor: torch.Tensor) -> Statistics | None:
 def bit_sum(tensor: torch.Tensor) -> int:
     """Changes when the values of a tensor do, in all likelihood, and takes one pass in the order of its memory."""
     size = tensor.nbytes
-    if tensor.is_cpu and size <= _SHORT_BYTES:
+    if tensor.is_cpu and size <= _ONE_THREADS_BYTES:
         flat = tensor if tensor.is_contiguous() else _flatten(tensor.detach())
-        return zlib.crc32(memory_of(flat)) if size else 0
+        if size <= _CRC_BYTES or size % 8:
+            return zlib.crc32(memory_of(flat)) if size else 0
+        return int(np.add.reduce(np.frombuffer(memory_of(flat), np.int64)))
     flat = _flatten(tensor.detach().resolve_conj().resolve_neg())
     flat = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
     offset = flat.storage_offset() * flat.itemsize
     words = next(kind for kind in _WORDS if size % kind.itemsize == 0 and offset % kind.itemsize == 0)
-    return int((flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)).view(words).sum())
+    return int(flat.view(words).sum())
 
 
 def memory_of(tensor: torch.Tensor) -> memoryview:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from checker.inputs.files import torch_dtype
 from checker.judge.bench import Bench, Outcome
 from checker.judge.comparison import Comparison, misshapen
 from checker.judge.observations import BACKWARD, FORWARD, Observation
+from checker.judge.programs import Chain
 from checker.plan.case import Case
 from checker.records import Score, SkipReason, Status
 from checker.scoring.blocks import peak
@@ -70,7 +71,7 @@ class ChainComparison(Comparison):
         for (at, output), spec in zip(pairs, tensor_specs(self._case.call.outputs), strict=True):
             if self._case.replay and output.isnan().any() and spec.max == spec.max:
                 raise Skip(SkipReason.OPAQUE, _OUTSIDE_DOMAIN)
-            yield self._score(at, tested.outputs[at], lambda outcome, at=at: outcome.outputs[at])  # type: ignore[misc]
+            yield self._score(at, tested.outputs[at], partial(_output, at=at))
 
     def _gradients(self, tested: Outcome, wanted: list[int], notes: list[str]) -> Iterator[Score]:
         if not self._explains_outputs:
@@ -84,14 +85,14 @@ class ChainComparison(Comparison):
         if left := len(wanted) - len(judged):
             notes.append(f"not judged: the gradient of {left} of the tensors, for which the derivative is zero")
         for index, at in enumerate(judged):
-            given = self._gradient(tested, at)
-            yield self._score(index, given, lambda outcome, at=at: self._gradient(outcome, at))  # type: ignore[misc]
+            yield self._score(index, self._gradient(tested, at), partial(self._gradient, at=at), at)
 
     def _has_derivative(self, at: int, tested: torch.Tensor | None) -> bool:
         """Where the forward does not move with a tensor, any other gradient than zero is a surrogate."""
         return bool(self._gradient(self.bench.first, at).any()) or tested is None or not tested.any()
 
-    def _score(self, index: int, tested: torch.Tensor, pick: Callable[[Outcome], Any]) -> Score:
+    def _score(self, index: int, tested: torch.Tensor, pick: Callable[[Outcome], Any], at: int | None = None) -> Score:
+        """`at` is the tensor whose gradient it is. Costlier evidence is gathered only while it is over its limit."""
         expected, bench = pick(self.bench.first), self.bench
         if tested.shape != expected.shape:
             return misshapen(index, tested, expected)
@@ -101,10 +102,24 @@ class ChainComparison(Comparison):
         if (score := score_chain(index, tested, expected, honest)).status is Status.PASS:
             return score
         honest.control = pick(bench.native) if bench.native else None
+        honest.own_roundings = None if at is None else self._own_roundings.get(at)
         if (score := score_chain(index, tested, expected, honest)).status is Status.PASS:
             return score
         honest.nudged = [pick(outcome) for outcome in self._nudged]
         return score_chain(index, tested, expected, honest)
+
+    @cached_property
+    def _own_roundings(self) -> dict[int, torch.Tensor]:
+        """A backward may lose digits where its forward's derivative does not, as 1 - tanh(x)^2 does in bfloat16."""
+        chain, bench = self.api.reference, self.bench
+        assert isinstance(chain, Chain)
+        incoming = [
+            torch.zeros_like(output) if gradient is None and output is not None else gradient
+            for output, gradient in zip(bench.first.outputs, self.trial.incoming(bench.first.outputs), strict=True)
+        ]
+        rounded, exact = (chain.own_gradients(bench.tensors, incoming, each) for each in (None, bench.precision))
+        pairs = enumerate(zip(rounded, exact, strict=False))
+        return {at: one.to(other.dtype) - other for at, (one, other) in pairs if is_inexact(one) and is_inexact(other)}
 
     @cached_property
     def _nudged(self) -> list[Outcome]:
@@ -153,6 +168,10 @@ class ChainComparison(Comparison):
     def _has_constant_inputs(self) -> bool:
         tensors = enumerate(self.bench.tensors)
         return any(is_inexact(tensor) and tensor.numel() > 1 and at not in self.bench.wanted for at, tensor in tensors)
+
+
+def _output(outcome: Outcome, at: int) -> Any:
+    return outcome.outputs[at]
 
 
 def _same(left: torch.Tensor, right: torch.Tensor) -> bool:

@@ -33,11 +33,8 @@ def composite_trials(case: Case, device: str | None) -> Iterator[list[Trial]]:
         return
     if reason := _why_not(case, composite):
         raise Skip(SkipReason.OPAQUE, reason)
-    backward_skip = _why_no_backward(case, composite)
-    try:
-        chain = Chain(case.framework, composite, with_backward=case.replay and backward_skip is None)
-    except Skip as skip:
-        chain, backward_skip = Chain(case.framework, composite, with_backward=False), skip
+    chain = Chain(case.framework, composite)
+    backward_skip = _why_no_backward(case, composite) or (chain.backward_skip if case.replay else None)
     row = Api(chain, Kind.SUMMING, composite=True, mutates=True, casts=True, reads_layout=True, path=chain.on_device)
     for trials in build_trials(replace(case, call=_as_flat(call, composite)), device, api=row):
         if backward_skip and case.has_backward:

@@ -1,7 +1,7 @@
 """Runs the recorded program of a composite call. Each step is a row of the catalogue, and nothing else is called."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from checker.dump.model import Call, Composite, Program, Ref, Step
 from checker.errors import InputError
 from checker.inputs.arguments import build_arguments
 from checker.inputs.files import torch_dtype
-from checker.judge.bench import raise_dtype
+from checker.judge.bench import default_dtype, raise_dtype
 from checker.records import SkipReason
 
 Tensors = dict[int | None, Any]  # by their number in the program
@@ -96,11 +96,16 @@ def _call(function: Function, call: Arguments) -> Any:
 class Chain:
     """The reference of a composite call: its forward steps, whose derivative autograd takes."""
 
-    def __init__(self, framework: str, composite: Composite, with_backward: bool) -> None:
-        """With `with_backward`, a device gets its gradients from the recorded backward steps."""
+    def __init__(self, framework: str, composite: Composite) -> None:
         self._framework = framework
         self._forward = Steps(framework, composite.forward)
-        self._backward = Steps(framework, composite.backward) if with_backward and composite.backward else None
+        self._backward: Steps | None = None
+        self.backward_skip: Skip | None = None  # why a Function's own backward steps cannot be run
+        if composite.backward and not composite.backward.gap:
+            try:
+                self._backward = Steps(framework, composite.backward)
+            except Skip as skip:
+                self.backward_skip = skip
         self._narrowest = torch_dtype(composite.forward.narrowest)
 
     def __call__(self, *given: torch.Tensor, narrowest: torch.dtype) -> list[Any]:
@@ -108,7 +113,17 @@ class Chain:
         precision = None if narrowest is self._narrowest else narrowest
         # Code that autograd never saw may overwrite what a derivative needs.
         with saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x) if self._forward.writes else nullcontext():
-            return self._forward.run({}, given, lambda _, row: row.reference, precision)
+            return self._forward.run({}, given, _reference, precision)
+
+    def own_gradients(self, given: Sequence[Any], incoming: Sequence[Any], precision: torch.dtype | None) -> list[Any]:
+        """What a Function's own backward steps give on the bench. Empty if they are not known, or do not run there."""
+        if self._backward is None:
+            return []
+        tensors: Tensors = {}
+        with suppress(Skip, RuntimeError, Unsupported), default_dtype(precision):
+            self._forward.run(tensors, _copies(given, precision), _reference, precision)
+            return self._backward.run(tensors, _copies(incoming, precision), _reference, precision)
+        return []
 
     def on_device(self, *given: torch.Tensor, narrowest: torch.dtype) -> Any:
         if self._backward is None:
@@ -150,5 +165,9 @@ class _WithOwnBackward(torch.autograd.Function):
         return None, None, *context.run_backward(_copies(incoming))
 
 
-def _copies(tensors: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(None if tensor is None else tensor.clone() for tensor in tensors)
+def _reference(_name: str, row: Api) -> Function:
+    return row.reference
+
+
+def _copies(tensors: Sequence[Any], precision: torch.dtype | None = None) -> tuple[Any, ...]:
+    return tuple(None if x is None else x.to(raise_dtype(x.dtype, precision), copy=True) for x in tensors)

@@ -20,6 +20,8 @@ from checker.scoring.precision import dtype_name, is_inexact, precision_of
 _ELEMENT_FACTOR, _RMS_FACTOR = 12, 4
 _USUAL_ROUNDINGS = 4  # an element that a nudge moves further has crossed a kink, and says nothing of its neighbours
 _ACROSS_KINKS = 0.01  # the share of elements that may have taken another branch
+# Cancellation gives a chain's errors a longer tail than one kernel's: so many elements may be so far over their limit.
+_TAIL, _END_OF_TAIL = 0.002, 3
 _SLIGHT_RMS, _SLIGHT_ELEMENT = 0.01, 0.1  # as in the budget: below these, a mismatch is low precision
 
 
@@ -30,6 +32,8 @@ class Honest:
     narrowest: torch.dtype  # of those that it computes in
     has_kinks: bool
     control: torch.Tensor | None = None  # the chain at the recorded dtypes
+    # What the roundings of a hand-written backward change: its steps at those dtypes, less the same on the bench.
+    own_roundings: torch.Tensor | None = None
     nudged: list[torch.Tensor] = field(default_factory=list)  # the bench on inputs that are a rounding away
 
 
@@ -39,7 +43,8 @@ def score_chain(index: int, tested: torch.Tensor, bench: torch.Tensor, honest: H
         return score
     share, rms_share = _shares(tested, bench, honest)
     wrong, unmatched = int((share > 1).count_nonzero()), is_inexact(tested) and bool(share.isinf().any())
-    excused = honest.has_kinks and not unmatched and wrong <= _ACROSS_KINKS * share.numel()
+    crossed = honest.has_kinks and not unmatched and wrong <= _ACROSS_KINKS * share.numel()
+    excused = crossed or (wrong <= _TAIL * share.numel() and 1 < share.max().item() <= _END_OF_TAIL)
     worst = max(rms_share, 0.0 if excused else share.max().item())
     score.metrics = unmatched_metrics() if unmatched else replace(measure(tested, bench), budget_share=worst)
     if worst <= 1:
@@ -73,6 +78,8 @@ def _shares(tested: torch.Tensor, bench: torch.Tensor, honest: Honest) -> tuple[
 
     size = finite_magnitude(expected)
     usual = own = size.clamp_min(precision.smallest) * (precision.eps / 2)
+    if honest.own_roundings is not None and honest.own_roundings.shape == bench.shape:
+        usual = own = usual.maximum(finite_magnitude(as_matrix(honest.own_roundings)))
     for other in others:
         moved = _distance(as_matrix(widened(other)), expected).nan_to_num_(0, 0)
         if other is not honest.control:
@@ -93,12 +100,13 @@ def _usual(bench: torch.Tensor, eps: float) -> float:
 
 def _distance(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """Infinite where only one side is finite."""
-    distance = (left - right).abs().double().nan_to_num_(math.inf, math.inf)
+    distance = (left - right).abs().nan_to_num_(math.inf, math.inf)
     return distance.masked_fill_((left == right) | (left.isnan() & right.isnan()), 0)
 
 
 def _rms(matrix: torch.Tensor, axis: int) -> torch.Tensor:
-    return matrix.double().square().mean(axis, keepdim=True).sqrt()
+    norms = torch.linalg.vector_norm(matrix, dim=axis, keepdim=True, dtype=torch.float64)
+    return (norms / math.sqrt(matrix.shape[axis])).to(matrix.dtype)
 
 
 def _norm(tensor: torch.Tensor) -> float:

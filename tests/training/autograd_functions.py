@@ -93,6 +93,7 @@ def without_row(gradient):
 
 
 define("Gelu", gelu, lambda g, x: g * gelu_slope(x))
+define("FusedGelu", lambda x: F.gelu(x * 4, approximate="tanh"), lambda g, x: 4 * g * gelu_slope(x * 4))
 define("RmsNorm", rms_norm, rms_norm_gradients, weight(16))
 define("CrossEntropy", cross_entropy, cross_entropy_gradient, lambda _: torch.arange(8))
 define("Linear", lambda x, w: x @ w.T, lambda g, x, w: (g @ w, g.mT @ x), weight(4, 16))

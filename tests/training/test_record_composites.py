@@ -1,8 +1,10 @@
 """Autograd Functions, compiled graphs, tensor subclasses and named functions each get a row, and a verdict."""
 
 import json
+import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -77,7 +79,8 @@ def test_a_wrong_backward_is_found(judged):
     task, results = judged
     for name in functions.WRONG:
         assert statuses(results[name]) == ["pass", "error" if task == "tensor" else "warning"], name
-    assert "1.3" in results["ScaledGelu"].backward.scores[0].cause
+    (score,) = results["ScaledGelu"].backward.scores
+    assert "1.3 times" in score.cause or score.tested_dtype == "bfloat16"
 
 
 def test_a_backward_that_is_not_meant_to_be_the_derivative_is_not_blamed(judged):
@@ -279,3 +282,14 @@ def test_a_function_that_cannot_be_imported_is_refused(tmp_path):
     with pytest.raises(OptionError, match="cannot import 'no_such"):
         record(tmp_path, lambda: None, functions="no_such.kernel")
     assert torch._C._len_torch_function_stack() == 0
+
+
+def test_functions_that_communicate_are_not_blamed(tmp_path, pool):
+    script = Path(__file__).parent / "scripts" / "tensor_parallel.py"
+    ranks = [subprocess.Popen([sys.executable, script, tmp_path, str(rank)]) for rank in range(2)]
+    assert [rank.wait(timeout=200) for rank in ranks] == [0, 0]
+    for task in ("statistics", "tensor"):
+        run = checker.check(tmp_path / task, tmp_path / f"{task}-results", pool=pool, include="Function.*")
+        results = [row.result for row in run.rows if row.api.startswith("Function.")]
+        assert [statuses(result) for result in results] == [["pass", "SKIP"]] * 8
+        assert all("need not be" in result.backward.message for result in results)

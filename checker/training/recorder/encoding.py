@@ -53,6 +53,7 @@ class _Known:
     reference: Callable[[], Any]
     number: int = 0
     version: Any = None  # of the tensor that the rest describes
+    writes: int = 0  # how many the encoder had been told of by then
     seal: Any = None
     description: Any = None
     pending: Pending | None = None
@@ -84,7 +85,7 @@ class Encoder:
         self._instrument = instrument
         self._tensor_type = instrument.framework.tensor_type
         self._take, self._on_change, self._checksums = take, on_change, checksums
-        self._may_wait = checksums or take is not None  # these wait for the device anyway
+        self._keeps_values = checksums or take is not None  # and so waits for the device anyway
         self._numbers = count(1)
         self._known: dict[int, _Known] = {}  # by the tensor's id
         self._writes = 0
@@ -96,9 +97,10 @@ class Encoder:
     def has_changed(self, tensor: Any) -> bool:
         """Since its last record, and without the framework's knowledge."""
         known = self._known[id(tensor)] if self.knows(tensor) else None
-        if known is None or known.seal is None or known.version != (self._writes, self._instrument.version(tensor)):
+        if known is None or known.seal is None or known.writes != self._writes:
             return False
-        return known.seal != self._instrument.seal(tensor, self._may_wait)
+        is_untouched = known.version == self._instrument.version(tensor)
+        return is_untouched and known.seal != self._instrument.seal(tensor, self._keeps_values)
 
     def forget_statistics(self) -> None:
         """After a write in place, which may have reached any tensor through `.data` or a shared buffer."""
@@ -144,14 +146,19 @@ class Encoder:
         known = self._known.get(id(tensor))
         if known is None or known.reference() is not tensor:
             known = self._known[id(tensor)] = _Known(instrument.reference(tensor) or weakref.ref(tensor))
-        version, is_settled = instrument.version(tensor), new is None or instrument.framework.requires_grad(tensor)
-        is_untouched = version is not None and known.version == (self._writes, version)
-        # An argument that autograd does not track, such as an optimizer's state, is rarely met again unchanged.
-        needs_seal = version is not None and (is_settled or bool(new) or (is_untouched and known.seal is not None))
+        version, is_settled = instrument.version(tensor), new is None or getattr(tensor, "requires_grad", False)
+        has_its_version = version is not None and known.version == version
+        is_untouched = has_its_version and known.writes == self._writes
         source = record.source if record.source and instrument.same_elements(tensor, record.source[0]) else None
-        seal = self._seal(tensor, source) if needs_seal else None
-        is_changed = is_untouched and known.seal is not None and seal is not None and seal != known.seal
-        is_same = is_untouched and (seal == known.seal if seal is not None else is_settled and known.is_settled)
+        seal = self._seal_of(source[0]) if source else None  # a view of all its source's memory has that one's
+        if seal is None and version is not None:
+            seal = instrument.seal(tensor, self._keeps_values)
+        is_sealed = seal is not None and known.seal is not None
+        is_changed = is_untouched and is_sealed and seal != known.seal
+        if is_sealed:  # a seal may miss another order of the same values, which only statistics do not depend on
+            is_same = seal == known.seal and (is_untouched or (has_its_version and not self._keeps_values))
+        else:
+            is_same = is_untouched and is_settled and known.is_settled
         before = known.entry
         if not is_same or is_settled != known.is_settled:
             known.description = instrument.describe(tensor)
@@ -168,16 +175,13 @@ class Encoder:
         if is_changed and before is not None and not new:
             is_unexpected = known.is_settled or (known.is_fresh and not instrument.is_view(tensor))
             self._on_change(Change(before, entry, known.record, record.name, is_unexpected))
-        known.version, known.seal, known.entry, known.record = (self._writes, version), seal, entry, record.name
-        known.is_settled = is_settled
+        known.version, known.writes, known.seal = version, self._writes, seal
+        known.entry, known.record, known.is_settled = entry, record.name, is_settled
         known.is_fresh = bool(new) or (known.is_fresh and is_same and record.name.startswith(MODULE_PREFIXES))
         return entry, before if is_same else None
 
-    def _seal(self, tensor: Any, source: tuple[Any, Any] | None) -> Any:
-        """A view of all its source's memory has that one's."""
-        if source and self.knows(source[0]) and (shared := self._known[id(source[0])].seal) is not None:
-            return shared
-        return self._instrument.seal(tensor, self._may_wait)
+    def _seal_of(self, tensor: Any) -> Any:
+        return self._known[id(tensor)].seal if self.knows(tensor) else None
 
 
 def _members(value: Any) -> dict[str, Any]:

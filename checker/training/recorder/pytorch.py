@@ -130,7 +130,9 @@ class PyTorchInstrument(Interceptor):
         return tensor.is_inference() or tensor._version, tensor.data_ptr()
 
     def seal(self, tensor: torch.Tensor, may_wait: bool) -> Hashable | None:
-        return bit_sum(tensor) if (may_wait or tensor.is_cpu) and tensor.data_ptr() and has_values(tensor) else None
+        # FSDP frees a weight's storage, and keeps its shape.
+        is_there = (tensor.is_cpu or (may_wait and not tensor.is_meta)) and tensor.untyped_storage().nbytes()
+        return bit_sum(tensor) if is_there and tensor.data_ptr() else None
 
     def checksum(self, tensor: torch.Tensor) -> str | None:
         if not has_values(tensor := local(tensor)):

@@ -25,6 +25,7 @@ from checker.training.recorder.transcripts import listening, only, transcribe
 _HANDING_OVER = frozenset(("data_ptr", "numpy", "untyped_storage", "storage", "__array__", "__dlpack__"))
 _REPOINTING = frozenset(("set_", "__set__", "resize_", "resize_as_"))
 _IN_PLACE_COLLECTIVES = ("all_reduce", "broadcast", "reduce")
+_USUAL_TYPES = frozenset((torch.Tensor, torch.nn.Parameter, int, float, bool, tuple, type(None)))
 _OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 
 
@@ -46,13 +47,15 @@ class _Mode(overrides.TorchFunctionMode):
                 return opened(function)(*args, **kwargs)
         if _has_subclass(args, kwargs, kinds):
             return self._subclasses.call(api, function, kinds, args, kwargs)
+        if not isinstance(function, _OPERATOR_TYPES) or api.startswith("Aten."):
+            return _call(self._tracer, api, function, args, kwargs)
         if self._subclasses.decomposes(function, args):
             with self:
                 return overrides.redispatch_function(function, kinds, args, kwargs)
-        result = _call(self._tracer, api, function, args, kwargs)
-        if isinstance(function, _OPERATOR_TYPES) and not api.startswith("Aten."):
+        try:
+            return _call(self._tracer, api, function, args, kwargs)
+        finally:
             self._tracer.note_unseen_writes()  # an extension's operator may write to any argument
-        return result
 
     def _call_silently(self, function: Any, args: tuple, kwargs: dict) -> Any:
         name = silent_name(function)
@@ -77,7 +80,9 @@ class _Mode(overrides.TorchFunctionMode):
 def _has_subclass(args: tuple, kwargs: dict, kinds: Sequence[type] | None = None) -> bool:
     """With `kinds`, a subclass that has already handed the call back to torch counts as its memory."""
     for value in (*args, *kwargs.values()) if kwargs else args:
-        if can_be_opened(value) and (kinds is None or type(value) in kinds or is_wrapper(value)):
+        if type(value) in _USUAL_TYPES or not can_be_opened(value):
+            continue
+        if kinds is None or type(value) in kinds or is_wrapper(value):
             return True
     return False
 
