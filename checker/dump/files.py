@@ -34,6 +34,8 @@ def read_json(path: Path, expected: str, max_bytes: int = GIB) -> Any:
 def file_inside(folder: Path, name: str) -> Path | None:
     """The regular file of that name; None if there is none. Raises InputError if the name leads out of the folder."""
     try:
+        if not _may_lead_out(folder, name):
+            return folder / name if os.path.isfile(os.path.join(folder, name)) else None
         root = os.path.join(os.path.realpath(folder), "")
         path = os.path.realpath(os.path.join(root, name))
         if not f"{path}/".startswith(root):
@@ -41,6 +43,16 @@ def file_inside(folder: Path, name: str) -> Path | None:
         return Path(path) if os.path.isfile(path) else None
     except (OSError, ValueError):  # an overlong name, or a NUL in it
         return None
+
+
+def _may_lead_out(folder: Path, name: str) -> bool:
+    """Looks at the name's own parts alone. Resolving the whole path takes longer than reading a small tensor."""
+    path = os.fspath(folder)
+    for part in name.split("/"):
+        path = f"{path}/{part}"
+        if part in ("", "..") or os.path.islink(path):
+            return True
+    return False
 
 
 def tensor_path(dump_folder: Path, spec: TensorSpec) -> Path:

@@ -227,6 +227,7 @@ def test_an_archive_is_a_job_for_the_service(original, tmp_path):
         (lambda dump: (dump / STEP.format(0) / "mapping.csv").unlink(), "not listed in mapping.csv"),
         (lambda dump: (dump / "rank_1/graphs").mkdir(parents=True), "rank_1 has no kernel's tensors"),
         (lambda dump: (dump / "statistic.csv").write_text("Op Type,Shape\nAdd,()\n"), "has no column"),
+        (lambda dump: (dump / "statistic.csv").write_text(""), "lists no kernel"),
     ],
 )
 def test_a_dump_that_lacks_a_part_is_refused(damage, message, dump):
@@ -245,3 +246,29 @@ def test_a_damaged_graph_is_read_as_far_as_it_goes(dump):
             damaged[chance.randrange(len(damaged))] = chance.choice(pieces)
         (dump / GRAPH).write_text("".join(damaged))
         assert len(read(dump / STEP.format(0))[0].calls) > 40
+
+
+def test_large_files_and_the_collectives_of_several_ranks(tmp_path, pool):
+    sent = np.random.default_rng(0).normal(size=(2, 512, 600)).astype("f4")
+    node = """subgraph @kernel_graph0() {
+  %0(x) = AllReduce(%para1_x) primitive_attrs: {group: "hccl_world_group", op: "sum", fusion: I64(0)}
+      : (<Tensor[Float32], (600, 512)>) -> (<Tensor[Float32], (600, 512)>)
+      # Fullname with scope: (Default/AllReduce-op0)
+}
+"""
+    for rank, received in enumerate([sent.sum(0), sent[1]]):
+        (folder := tmp_path / f"dump/rank_{rank}/Net/0/0").mkdir(parents=True)
+        (graphs := folder.parents[2] / "graphs").mkdir()
+        (graphs / "ms_output_trace_code_graph_0.ir").write_text(node)
+        for side, values in (("input", sent[rank]), ("output", received)):
+            np.save(folder / f"AllReduce.Default_AllReduce-op0.0.0.5.{side}.0.DefaultFormat.float32.npy", values)
+    rows = checker.check(tmp_path / "dump", tmp_path / "out", pool=pool).rows
+    assert rows[0].result.status is Status.PASS and rows[1].result.status.is_finding
+
+
+def test_a_link_out_of_the_dump_is_not_followed(dump, tmp_path, pool):
+    step = read(dump)[0]
+    path = tensor_path(step.path.parent, first(step, "GeLU").outputs[0])
+    path.symlink_to(path.rename(tmp_path / "outside.npy"))
+    (verdict,) = not_passed(checker.check(dump / STEP.format(0), tmp_path / "out", pool=pool)).values()
+    assert verdict.status is Status.SKIP and "outside the dump's folder" in verdict.message

@@ -4,7 +4,7 @@ import csv
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +24,7 @@ _LONG_NAMES = "mapping.csv"  # a file whose name would be too long has a number,
 _FILE = re.compile(
     r"([^.]+)\.(.+?)\.[0-9]+\.[0-9]+\.([0-9]{1,20})(?:\.[0-9]+)*\.(input|output)\.([0-9]{1,5})\.(\w+)(?:\.(\w+))?\.npy"
 )
+_NUMBERED_FILE = re.compile(r"[0-9]+\.npy")
 _LONGEST_NAME = 4096
 NOT_KERNELS = ("Parameter", "GetNext")  # the weights after the step, and the data set's queue
 
@@ -59,13 +60,16 @@ class _Entry(NamedTuple):
     dumped: Dumped
 
 
-def holds_kernels(names: Iterable[str]) -> bool:
-    return any(name in (STATISTICS, _LONG_NAMES) or _FILE.fullmatch(name) for name in names)
+def holds_kernels(names: Collection[str]) -> bool:
+    has_long_names = _LONG_NAMES in names and any(map(_NUMBERED_FILE.fullmatch, names))
+    return STATISTICS in names or has_long_names or any(map(_FILE.fullmatch, names))
 
 
 def read_launches(folder: Path) -> list[Launch]:
     """In the order of time. Where a dump has both, the files count and not the table."""
     entries = list(_files(folder)) or list(_rows(folder))
+    if not entries:
+        raise InputError(f"{folder / STATISTICS} lists no kernel. Copy it again, or let the dumped step finish.")
     launches, latest = [], dict[str, Launch]()
     for time, primitive, name, side, slot, dumped in sorted(entries, key=lambda entry: entry.time):
         if primitive in NOT_KERNELS:
@@ -103,7 +107,7 @@ def _files(folder: Path) -> Iterator[_Entry]:
             primitive, name, time, side, slot, layout, dtype = found.groups()
             dumped = Dumped(file, parse_dtype(dtype or ""), layout)
             yield _Entry(int(time), printable(primitive, 100), file_spelling(name), side, int(slot), dumped)
-        elif re.fullmatch(r"[0-9]+\.npy", file):
+        elif _NUMBERED_FILE.fullmatch(file):
             raise InputError(
                 f"{folder / file} is not listed in {_LONG_NAMES}, which holds its real name. Copy that file too."
             )
@@ -115,13 +119,16 @@ def _rows(folder: Path) -> Iterator[_Entry]:
         for row in rows:
             if rows.line_num > MAX_RECORDS * 4:
                 raise LimitError(f"{folder / STATISTICS} has more than the limit of {MAX_RECORDS * 4:,} rows")
-            if row.get("Op Type") == "Op Type":  # a process that appends to the table repeats its head
+            # A process that appends to the table repeats its head.
+            if row.get("Op Type") == "Op Type" or not any(row.values()):
                 continue
             try:
                 yield _entry(row)
             except (KeyError, ValueError, TypeError, AttributeError) as error:
                 cause = f"it has no column {error}" if isinstance(error, KeyError) else "it is cut short or damaged"
-                raise InputError(f"cannot read line {rows.line_num} of {folder / STATISTICS}: {cause}") from error
+                raise InputError(
+                    f"cannot read line {rows.line_num} of {folder / STATISTICS}: {cause}. Pass MindSpore's own file."
+                ) from error
 
 
 def _entry(row: dict[str, str]) -> _Entry:
