@@ -57,6 +57,8 @@ class ChainComparison(Comparison):
         is_straight = self._is_straight_through([tested.gradients[at] for at in wanted])
         if departure := self._departure(is_straight):
             observation.inapplicable = SkipReason.NO_REFERENCE, _NOT_THE_DERIVATIVE.format(departure)
+        elif self._composite.kind is CompositeKind.SUBCLASS:
+            observation.inapplicable = SkipReason.OPAQUE, _NOT_THE_DERIVATIVE.format("the subclass may have its own")
         elif self._case.replay and self._has_constant_inputs:
             observation.inapplicable = SkipReason.OPAQUE, _RELATED_INPUTS
         elif is_straight:
@@ -76,8 +78,9 @@ class ChainComparison(Comparison):
     def _gradients(self, tested: Outcome, wanted: list[int], notes: list[str]) -> Iterator[Score]:
         if not self._explains_outputs:
             raise Skip(SkipReason.OPAQUE, _UNEXPLAINED)
-        if left := len(self.bench.wanted) - len(wanted):
-            notes.append(f"it gave no gradient for {left} of the tensors that need one")
+        needing = sum(bool(spec.requires_grad) for spec in tensor_specs(self._case.call.args))
+        if self._composite.kind is CompositeKind.FUNCTION and needing > len(wanted):
+            notes.append(f"not judged: it gives no gradient for {needing - len(wanted)} of the tensors that need one")
         judged = [at for at in wanted if self._is_compiled or self._has_derivative(at, tested.gradients[at])]
         if not judged:
             flat = "the derivative is zero, as that of rounding is"

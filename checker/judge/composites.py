@@ -45,14 +45,19 @@ def composite_trials(case: Case, device: str | None) -> Iterator[list[Trial]]:
 def _why_not(case: Case, composite: Composite) -> str:
     if composite.kind is CompositeKind.COMPILED and case.replay:
         return "a graph of torch.compile is judged only on recorded tensors; use check=True or the task tensor"
-    if composite.forward.gap and case.has_operator:
+    if composite.forward.gap and case.has_operator and case.call.outputs is not None:
         return f"{composite.forward.gap}; register a reference for {case.call.api} to have it judged"
     return composite.forward.gap
 
 
 def _why_no_backward(case: Case, composite: Composite) -> Skip | None:
     if composite.kind is CompositeKind.SUBCLASS:
-        return Skip(SkipReason.OPAQUE, "the gradient of a call on a tensor subclass is not judged")
+        inputs = zip(tensor_specs((case.call.args, case.call.kwargs)), composite.forward.inputs, strict=True)
+        wrappers = [spec for spec, number in inputs if number is None]
+        if any(spec.requires_grad for spec in wrappers):
+            return Skip(SkipReason.OPAQUE, "the gradient of a tensor subclass that holds other tensors is not judged")
+        if wrappers and case.replay:
+            return Skip(SkipReason.OPAQUE, "a subclass's backward is not replayed; use check=True or the task tensor")
     if composite.kind is not CompositeKind.FUNCTION or not case.replay:
         return None
     gap = composite.backward.gap if composite.backward else "its backward was not seen"

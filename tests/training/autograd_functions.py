@@ -128,6 +128,7 @@ define("UnseenFill", filled_unseen, lambda g, x: g * (1 + x.cos()))
 define("UnseenNan", unseen(gelu), unseen(lambda g, x: g * torch.nan))
 define("UnseenBackward", gelu, unseen(lambda g, x: 1.3 * g * gelu_slope(x)))
 define("Referenced", unseen(gelu), unseen(lambda g, x: 1.3 * g * gelu_slope(x)))
+define("Withholding", lambda x, w: x * w, lambda g, x, w: g * w, weight(16))
 define("Dropping", lambda x: F.dropout(x, 0.5), lambda g, x: g)
 CALLS["checkpoint"] = lambda x: checkpoint(CALLS["Gelu"], x, use_reentrant=True)
 

@@ -88,6 +88,7 @@ def test_a_backward_that_is_not_meant_to_be_the_derivative_is_not_blamed(judged)
     for name in functions.ON_PURPOSE:
         assert statuses(results[name]) == ["pass", "SKIP"], name
         assert "need not be" in results[name].backward.message
+    assert results["Withholding"].notes == ["not judged: it gives no gradient for 1 of the tensors that need one"]
 
 
 def test_an_opaque_function_is_skipped_unless_it_makes_nan_or_has_a_reference(judged):
@@ -244,6 +245,26 @@ def test_a_subclass_is_judged_as_its_own_calls_or_skipped(tmp_path, pool, task):
     skipped = [result.forward for result in results.values() if result.status is Status.SKIP]
     assert [verdict.skip_reason for verdict in skipped] == [SkipReason.OPAQUE] * 2
     assert ("subclass" in skipped[0].message, "sparse" in skipped[1].message) == (True, True)
+
+
+class Doubled(torch.Tensor):
+    """It has memory of its own, and another meaning for `linear`."""
+
+    @classmethod
+    def __torch_function__(cls, function, kinds, args=(), kwargs=None):
+        if function is not F.linear:
+            return super().__torch_function__(function, kinds, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return F.linear(args[0], args[1] * 2)
+
+
+def test_a_subclass_with_functions_of_its_own_is_judged_by_their_meaning(tmp_path, pool):
+    weight, x = torch.randn(4, 16).as_subclass(Doubled), torch.randn(8, 16, requires_grad=True)
+    dump = record(tmp_path, lambda: F.linear(x, F.relu(weight + 1).exp()).backward(torch.ones(8, 4)), task="tensor")
+    results, _ = judge(dump, pool)
+    assert statuses(results["Functional.linear"]) == ["pass", "pass"]
+    assert {status for result in results.values() for status in statuses(result)} == {"pass"}
+    assert list(results)[-4:-1] == ["Tensor.__mul__", "Functional.linear.1", "Functional.linear"]
 
 
 class Kernel:

@@ -45,7 +45,7 @@ class _Mode(overrides.TorchFunctionMode):
         if api == "Functional.multi_head_attention_forward" and all(kind is torch.Tensor for kind in kinds):
             with self:  # a whole layer, not an operator
                 return opened(function)(*args, **kwargs)
-        if _has_subclass(args, kwargs, kinds):
+        if _has_subclass(args, kwargs):
             return self._subclasses.call(api, function, kinds, args, kwargs)
         if not isinstance(function, _OPERATOR_TYPES) or api.startswith("Aten."):
             return _call(self._tracer, api, function, args, kwargs)
@@ -77,12 +77,12 @@ class _Mode(overrides.TorchFunctionMode):
         return self in overrides._get_current_function_mode_stack()
 
 
-def _has_subclass(args: tuple, kwargs: dict, kinds: Sequence[type] | None = None) -> bool:
-    """With `kinds`, a subclass that has already handed the call back to torch counts as its memory."""
+def _has_subclass(args: tuple, kwargs: dict) -> bool:
+    """One that has handed the call back to torch, by turning subclasses off, counts as its memory."""
     for value in (*args, *kwargs.values()) if kwargs else args:
         if type(value) in _USUAL_TYPES or not can_be_opened(value):
             continue
-        if kinds is None or type(value) in kinds or is_wrapper(value):
+        if is_wrapper(value) or torch._C._is_torch_function_enabled():
             return True
     return False
 

@@ -101,7 +101,7 @@ class Subclasses:
         try:
             for kind in wrappers:
                 self._open_dispatch(kind, patches)
-            if len(owners) == 1:
+            if len(owners) == 1 and torch._C._is_torch_function_enabled():
                 with self._mode:
                     result = owners[0].__torch_function__(function, tuple(kinds), args, kwargs)
                 if result is not NotImplemented:

@@ -15,7 +15,8 @@ from checker.dump.composites import MAX_STEPS
 from checker.dump.model import Ref, Step
 from checker.training.recorder.pytorch_tensors import inner_tensors, is_dense
 
-UNSEEN_KERNEL = "it runs a kernel that the recorder does not see, such as an extension's or Triton's"
+_UNSEEN_KERNEL = "it runs a kernel that the recorder does not see, such as an extension's or Triton's"
+_UNKNOWN_TENSOR = "it uses a tensor that none of its recorded calls made, such as an extension's or Triton's result"
 _COMMUNICATES = "it communicates with other ranks"
 _ROUNDS = "its forward rounds, as that of a straight-through estimator does"
 _READING = frozenset(("item", "tolist", "__float__"))
@@ -87,7 +88,7 @@ class Transcript:
         following.gap = self.gap
         return following
 
-    def miss(self, reason: str = UNSEEN_KERNEL) -> None:
+    def miss(self, reason: str = _UNSEEN_KERNEL) -> None:
         self.gap = self.gap or reason
 
     def depart(self, reason: str) -> None:
@@ -280,7 +281,7 @@ class Transcript:
         elif not self.gap and self.was_there(tensor) and self.capture(tensor):
             self.inputs.append(self._bind(tensor, fed=True))
             return self.count
-        self.miss()
+        self.miss(_UNKNOWN_TENSOR)
         return None
 
 
