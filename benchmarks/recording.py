@@ -41,14 +41,16 @@ class Block(nn.Module):
         return x + self.mlp(x)
 
 
-def build(layers: int, width: int, tokens: int) -> tuple[nn.Module, Callable[[], None]]:
+def build(layers: int, width: int, tokens: int) -> tuple[nn.Module, Callable[[], torch.Tensor]]:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(512, width), *(Block(width) for _ in range(layers)), nn.Linear(width, 512))
     text = torch.randint(512, (2, tokens // 2))
 
-    def step() -> None:
+    def step() -> torch.Tensor:
         model.zero_grad()
-        nn.functional.cross_entropy(model(text).flatten(0, 1), text.flatten()).backward()
+        loss = nn.functional.cross_entropy(model(text).flatten(0, 1), text.flatten())
+        loss.backward()
+        return loss
 
     return model, step
 

@@ -3,11 +3,13 @@
 import copy
 import itertools
 import json
+import math
 import random
 
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import checker
 from checker.errors import InputError, OptionError
@@ -133,3 +135,18 @@ def test_under_autocast_a_right_float32_call_does_not_matter(tmp_path):
     model = transformer()
     step = torch.autocast("cpu")(stepping(model))
     assert not any(effect.matters for effect in checker.impact(step, model, ["layer_norm", "linear"], out=tmp_path))
+
+
+def test_the_search_finds_the_source_of_a_nan(tmp_path):
+    class Spoiling(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            return result.fill_(math.nan) if function.overloadpacket is aten.threshold_backward else result
+
+    def step():
+        with Spoiling():
+            return stepping(model)()
+
+    model = transformer()
+    (effect,) = checker.impact(step, model, out=tmp_path)
+    assert (effect.api, effect.loss, effect.gradients) == ("Functional.relu", 0, math.inf)

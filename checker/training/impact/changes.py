@@ -13,6 +13,7 @@ from checker.training.impact.runs import StepResult, Tensors
 LEAST_TOLERANCE = 1e-4  # right float32 kernels change a gradient by 1e-7 to 1e-5
 _ROUNDING_MARGIN = 2
 _NOISE_MARGIN = 3  # one pair of plain runs is a rough measure of the noise
+_SAFE_NORMS = (1e-15, 1e18)  # between them, float32 holds the squares
 _VANISHING = 1e-5  # of a typical gradient
 
 
@@ -101,17 +102,24 @@ def _pair(ours: torch.Tensor | None, theirs: torch.Tensor | None) -> tuple[torch
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _norm(tensor: torch.Tensor) -> float:
     """Of the finite elements."""
-    return torch.linalg.vector_norm(_wide(tensor).nan_to_num(0, 0, 0)).item()
+    if _SAFE_NORMS[0] < (norm := torch.linalg.vector_norm(_wide(tensor)).item()) < _SAFE_NORMS[1]:
+        return norm
+    return torch.linalg.vector_norm(tensor.abs().double().nan_to_num(0, 0, 0)).item()
 
 
 def _relative(ours: torch.Tensor, theirs: torch.Tensor, scale: float) -> float:
     """Infinite where only one run has a NaN or an infinity. Against a result of 0, anything else is a change of 1."""
-    if ours.shape != theirs.shape or not torch.equal(ours.isfinite(), theirs.isfinite()):
+    if ours.shape != theirs.shape:
         return math.inf
-    distance = _norm(_wide(ours) - _wide(theirs))
+    if torch.equal(ours, theirs):
+        return 0.0
+    difference = _wide(ours) - _wide(theirs)
+    if not difference.sum().isfinite() and not torch.equal(ours.isfinite(), theirs.isfinite()):
+        return math.inf
+    distance = _norm(difference)
     return distance / (scale or distance) if distance else 0.0
