@@ -179,6 +179,14 @@ def test_exclusions_take_in_modules_and_say_what_they_hide(run):
     assert outcome.notes[-1] == "No name in the dumps matches nothing."
 
 
+@pytest.mark.parametrize(
+    ("target", "golden"), [("ms left nomask", "pt left sdpa"), ("ms detach", "pt step"), ("ms residual", "pt step")]
+)
+def test_excluding_the_named_call_leaves_none_of_its_consequences(run, target, golden):
+    outcome = run(target, golden, exclude=run(target, golden).first.call)
+    assert [finding.name for finding in outcome.findings if finding.kind == "inputs"] == []
+
+
 def test_the_module_level(run, tmp_path):
     finding = run("ms scale", "pt step", level="L0").first
     assert finding.call == "Cell.layers.0.Block.0"

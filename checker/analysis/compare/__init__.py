@@ -5,7 +5,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from checker.analysis.compare.compared import ComparedDumps
-from checker.analysis.compare.explain import explain
+from checker.analysis.compare.explain import explain, pass_over_excluded
 from checker.analysis.compare.selection import Selection
 from checker.analysis.compare.table import header
 from checker.analysis.compare.totals import totals
@@ -51,6 +51,8 @@ def _compare(
         pairs = _pair_dumps(targets, goldens)
         mode = _mode([dump for pair in pairs for dump in pair], tolerance)
         traces = [ComparedDumps(*pair, mode, tolerance, selection) for pair in pairs]
+        for trace in traces:
+            pass_over_excluded(trace)
         hit = sorted((trace for trace in traces if trace.suspects or trace.wrong_updates), key=ComparedDumps.place)
         findings = _findings(hit)
         notes, counts = totals(traces, bool(findings), mode)

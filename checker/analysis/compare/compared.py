@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _QUIET = 1e-5  # by which the statistics of two float32 steps may differ at their end
 _CLEARLY = 3  # times less must the loss and the gradients differ than the results, for padding to be the cause
+_WAKE = 32  # the records over which a difference that was passed over may travel unseen
 _DRIFT = 0.5  # the relative error at which the end of a step has drifted apart, though no call stands out
 
 
@@ -93,23 +94,27 @@ class ComparedDumps:
         self.pairs = {found.record: found for found in self.comparisons}
         self.compared = [found for found in self.comparisons if found.output_error is not None]
         self.detours = Detours(lineup, self.compared)
-        self.passed_over: list[RecordPair] = []  # by the user's choice
+        self.suspects = self._suspects()
+
+    def pass_over(self, found: RecordPair) -> None:
+        self.excluded.add(found.record)
         self.suspects = self._suspects()
 
     def _suspects(self) -> list[RecordPair]:
         """In order. What follows the first difference counts only if its own inputs still agree."""
         suspects: list[RecordPair] = []
+        self.passed_over: list[RecordPair] = []  # by the user's choice
         for index, found in enumerate(self.compared):
             if not found.role and self._tolerance is None and changed_formula(found):
                 found.role = "setting"
             if found.role and self._is_left_to_updates(found):
                 found.role = ""
-            if not found.role or len(suspects) == MOST_FINDINGS:
+            if found.role in ("", "detour") or len(suspects) == MOST_FINDINGS:
                 continue
             is_late = bool(suspects or self.passed_over)
-            if found.record in self.excluded or (self.excluded and self._is_fed_by_excluded(found, index)):
+            if found.record in self.excluded:
                 self.passed_over.append(found)
-            elif is_late and (found.record.is_module or (found.role == "arrival" and suspects)):
+            elif is_late and self._is_consequence(index, bool(suspects)):
                 continue
             elif changed_formula(found) or not (self.detours.is_detour(index) or self._is_at_masked_keys(found)):
                 suspects.append(found)
@@ -143,8 +148,22 @@ class ComparedDumps:
         shapes = {spec.shape for record in records for spec in attention_masks(record)}
         return all(leaf.target and leaf.target.shape in shapes for leaf in found.outputs if leaf.differs)
 
-    def _is_fed_by_excluded(self, found: RecordPair, index: int) -> bool:
-        return found.role == "arrival" and not self.excluded.isdisjoint(self.detours.one_sided(index - 1, index)[0])
+    def _is_consequence(self, index: int, is_after_suspect: bool) -> bool:
+        """Whether it may differ only because of an earlier difference. After an excluded one, weights still count."""
+        found = self.compared[index]
+        if found.role != "arrival":
+            return found.record.is_module
+        if is_after_suspect:
+            return True
+        differing = [leaf for leaf in found.inputs if leaf.differs and leaf.target]
+        if found.record.is_module and any(leaf.slot.startswith("parameters") for leaf in differing):
+            return False
+        if self.target.is_own and not found.record.backward and not found.record.is_module:
+            given = (leaf.target for leaf in differing if leaf.target and is_data(leaf.target))
+            takers = (found.record, *(found.twin.parts if found.twin and not found.twin.is_fused_in_target else ()))
+            if any(not any(self.lineup.maker(taker, spec) for taker in takers) for spec in given):
+                return False
+        return found.record.backward or any(each.differs for each in self.compared[max(index - _WAKE, 0) : index])
 
     def _drift(self) -> list[RecordPair]:
         """Where the error first grew large, if the last tenth of the step is far apart throughout."""

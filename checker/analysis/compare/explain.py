@@ -32,6 +32,13 @@ def explain(trace: ComparedDumps) -> Iterator[Culprit]:
     yield from findings
 
 
+def pass_over_excluded(trace: ComparedDumps) -> None:
+    """A difference may show at one call and be blamed on another, which is the one that the user excludes."""
+    names = {record.call.name for record in trace.excluded}
+    while names and trace.suspects and _Explainer(trace).explain(trace.suspects[0]).call in names:
+        trace.pass_over(trace.suspects[0])
+
+
 class _Explainer:
     def __init__(self, trace: ComparedDumps) -> None:
         self._trace, self._lineup = trace, trace.lineup
