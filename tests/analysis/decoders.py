@@ -2,6 +2,7 @@
 
 import math
 from contextlib import contextmanager, nullcontext
+from functools import wraps
 from itertools import count
 from unittest import mock
 
@@ -126,6 +127,7 @@ def faulty(framework, name, number, spoil):
     """The kernel behind a function gives `spoil(result, input)` in its call of that number."""
     sound, calls = getattr(KERNELS[framework], name), count()
 
+    @wraps(sound)  # or the recorder would take it for a script's own function, and look inside
     def kernel(x, *args, **kwargs):
         result = sound(x, *args, **kwargs)
         return spoil(result, x) if next(calls) == number else result
