@@ -133,6 +133,8 @@ ENUMERATIONS: dict[str, dict[int, str]] = {
     "reduction": {0: "sum", 1: "mean", 2: "none"},
     "rounding_mode": {1: "trunc", 2: "floor"},
 }
+# The outputs that hold nothing. MindSpore dumps them as they lay in memory, or not at all.
+UNWRITTEN_OUTPUTS = {"AdamW": (0, 1, 2), "FlashAttentionScore": (2,), "GroupTopk": (0,), "ReshapeAndCache": (0,)}
 DTYPE_PARAMETERS = ("dtype", "output_type")  # each names the result's dtype
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bench_functions.api import Api, Arguments, Reading, Recorded, Table, Unsupported
 from bench_functions.arguments import tensors
+from bench_functions.canonical import only
 from bench_functions.guesses import Guess
 from bench_functions.kernel_inputs import kernel_attributes
 
@@ -74,15 +75,26 @@ def guessed(row: Api, name: str, *values: Any, complete: bool = False, **how: An
     return inferred(row, name, lambda *_: ({name: value} for value in values), complete=complete, **how)
 
 
-def needing_attributes(table: Table) -> Table:
-    """Rows of kernels that seldom run outside a graph, whose dump has their attributes. Nothing is guessed."""
+def of_graphs(table: Table) -> Table:
+    """Rows of gradient kernels. A graph's dump has their attributes, so nothing is guessed.
+
+    It has an empty tensor in the place of a gradient that nothing reads, which the kernel need not have written.
+    """
 
     def needing(row: Api, names: list[str]) -> Api:
         def restore(arguments: Arguments, recorded: Outputs) -> Iterable[Reading]:
             if lost := [name for name in names if name not in arguments.kwargs]:
                 raise Unsupported(f"the dump does not hold this Primitive's {', '.join(lost)}")
-            return row.readings(arguments, recorded)
+            readings = row.readings(arguments, recorded)
+            if len(recorded) < 2 or all(output.shape != (0,) for output in recorded):
+                return readings
+            read = only(*(at for at, output in enumerate(recorded) if output.shape != (0,)))
 
-        return row.derive(restore=restore) if names else row
+            def canonical(call: Arguments, outputs: list[Any]) -> list[Any]:
+                return read(call, row.canonical(call, outputs) if row.canonical else outputs)
+
+            return [replace(each, api=(each.api or row).derive(canonical=canonical)) for each in readings]
+
+        return row.derive(restore=restore)
 
     return {name: needing(row, kernel_attributes(name)) for name, row in table.items()}

@@ -19,7 +19,7 @@ from bench_functions.fusion import attention_rows
 from bench_functions.fusion.norms import fused
 from bench_functions.primitives import axes, layers, windows
 from bench_functions.primitives import plain as plain_rows
-from bench_functions.primitives.attributes import needing_attributes
+from bench_functions.primitives.attributes import of_graphs
 from bench_functions.pytorch import TORCH
 
 _FORWARD = plain_rows.TABLE | axes.TABLE | windows.TABLE | layers.TABLE
@@ -68,9 +68,11 @@ def _extreme(choose: Function) -> Api:
         """Devices share the gradient of a tie differently."""
         x, y = call.args[:2]
         tied = (x == y).int()
-        outputs = [gradient.masked_fill(tied.sum_to_size(gradient.shape) > 0, 0) for gradient in outputs]
         flags = call.kwargs.get("grad_x", True), call.kwargs.get("grad_y", True)
-        return [gradient if flag else None for gradient, flag in zip(outputs, flags, strict=True)]
+        return [
+            gradient.masked_fill(tied.sum_to_size(gradient.shape) > 0, 0) if flag and gradient.numel() else None
+            for gradient, flag in zip(outputs, flags, strict=True)
+        ]
 
     return fused(lambda x, y, dy, **_: pulled_back(choose, [x, y], dy), Kind.SUMMING, canonical=canonical)
 
@@ -166,6 +168,12 @@ def _log_softmax_gradient(y: Tensor, dy: Tensor, *, axis: int) -> Tensor:
     return dy - y.exp() * dy.sum(axis, keepdim=True)
 
 
+def _rotary_gradients(dy: Tensor, cos: Tensor, sin: Tensor, x: Tensor | None = None, mode: int = 0) -> Any:
+    """Without the input, only its own gradient is computed, which does not depend on it."""
+    rotate = _FORWARD["RotaryPositionEmbedding"].reference
+    return pulled_back(lambda *inputs: rotate(*inputs, mode), [dy if x is None else x, cos, sin], dy)
+
+
 def _attention_gradients(query: Tensor, key: Tensor, value: Tensor, dy: Tensor, *rest: Any, **attributes: Any) -> Any:
     """Between the masks and the lengths stand four results of the forward pass."""
     masks, lengths = rest[:4], rest[8:]
@@ -227,6 +235,9 @@ _ROWS: Table = {
         lambda x, target, dy, weight, **named: _gradient("BinaryCrossEntropy", x, dy, target, weight, **named),
         constrain=_FORWARD["BinaryCrossEntropy"].constrain,
     ),
+    "RotaryPositionEmbeddingGrad": fused(
+        _rotary_gradients, Kind.SUMMING, canonical=asked_for(lambda call: [True, *[call.get(3, "dx") is not None] * 2])
+    ),
     "FlashAttentionScoreGrad": fused(_attention_gradients, Kind.SUMMING, two_controls=True, canonical=only(0, 1, 2)),
 }
-TABLE = needing_attributes(_ROWS)
+TABLE = of_graphs(_ROWS)

@@ -10,7 +10,7 @@ from torch import Generator, Tensor
 from bench_functions.api import Api, Arguments, Function, Kind, Table
 from bench_functions.arguments import Arg, at_least_single, by_channel, store
 from bench_functions.fusion.norms import fused
-from bench_functions.primitives.attributes import needing_attributes
+from bench_functions.primitives.attributes import of_graphs
 from bench_functions.primitives.gradients import asked_for
 from bench_functions.rounding import ROUNDS_EARLY
 from bench_functions.variants import either
@@ -125,4 +125,4 @@ _ROWS: Table = {
     "RmsNormGrad": _row(_rms_norm, _saved_from(Arg(1), None, Arg(2), is_rstd=True)),
     "BatchNormGrad": _with_either_statistic(_batch_norm, _saved_from(Arg(1), Arg(3), Arg(4), is_rstd=False)),
 }
-TABLE = needing_attributes(_ROWS)
+TABLE = of_graphs(_ROWS)

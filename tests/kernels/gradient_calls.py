@@ -161,6 +161,11 @@ CASES = {
         lambda dy, y: [dy, X, CHANNELS, BATCH_MEAN, BATCH_VARIANCE, CHANNELS],
         {"is_training": False, "epsilon": 1e-5, "data_format": "NCHW"},
     ),
+    "RotaryPositionEmbeddingGrad": (
+        lambda x, cos, sin: x * cos + torch.cat([-x[..., 4:], x[..., :4]], -1) * sin,
+        HEADS,
+        lambda dy, y: [dy, *HEADS[1:], HEADS[0], 0],
+    ),
     "FlashAttentionScoreGrad": (
         functional.scaled_dot_product_attention,
         HEADS,

@@ -30,6 +30,8 @@ _LEFT_OUT = {
     "aclrtPointerGetAttributes",
 }
 _CANN_NAME = re.compile(rb"\0((?:acl[a-z]*|rt|hal|Hccl|Msprof)[A-Z]\w+|_ZNK?2ge\w+)(?=\0)")
+# MindSpore needs these to run a compiled graph.
+_FOR_GRAPHS = {"InitHugeMemThreadLocal", "UnInitHugeMemThreadLocal", "ReleaseHugeMem"}
 _PLAN = "GetWorkspaceSize"
 # On x86-64 and aarch64, floats and other arguments travel apart. So a forwarded entry point can take any call's.
 _STUBS = """
@@ -69,7 +71,7 @@ def _entry_points():
             if re.search("ascend|npu", binary.name):
                 names.update(name.decode() for name in _CANN_NAME.findall(binary.read_bytes()))
     kernels = {name.removesuffix(_PLAN) for name in names if name.startswith("aclnn")}
-    return sorted((names | kernels | {kernel + _PLAN for kernel in kernels}) - _LEFT_OUT)
+    return sorted((names | _FOR_GRAPHS | kernels | {kernel + _PLAN for kernel in kernels}) - _LEFT_OUT)
 
 
 def build(folder):

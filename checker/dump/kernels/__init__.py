@@ -101,6 +101,7 @@ class _Rank:
         common, e2e = (_mapping(settings.get(part)) for part in ("common_dump_settings", "e2e_dump_settings"))
         self._only_overflows = common.get("op_debug_mode") == _ONLY_OVERFLOWS
         self._is_selection = bool(common.get("dump_mode") or common.get("op_debug_mode"))
+        self._has_settings = bool(settings)
         self._is_sampled = bool(e2e.get("sample_mode"))
 
     def dumps(self, steps: dict[int, list[Path]]) -> Iterator[Dump]:
@@ -138,13 +139,16 @@ class _Rank:
         sources = [kernel.node and kernel.node.source for kernel in run.kernels]
         if run.graph.branches or len(set(sources)) < len(sources) or not own.issuperset(sources):
             return run.kernels
-        undumped, planned = [], set() if self._is_selection else self._planned(run.number)
+        undumped, planned = [], self._planned(run.number)
+        # Ascend may not store the dump's settings. Then a dump of a minority of the kernels is taken as meant.
+        if self._is_selection or (not self._has_settings and 2 * len(run.kernels) < len(planned)):
+            return sorted(run.kernels, key=_position)
         for node in run.not_launched:
             if node.scope in planned and node.results and node.primitive not in NOT_KERNELS:
                 call = Call("", f"Primitive.{printable(node.primitive, 100)}", problem=_NOT_DUMPED)
                 if not has_trait(call.api, Trait.VIEW):  # which may need no launch
                     undumped.append(_Kernel(call, node, node.scope, 0))
-        return sorted(run.kernels + undumped, key=lambda kernel: kernel.node.position if kernel.node else 0)
+        return sorted(run.kernels + undumped, key=_position)
 
     def _dump(self, step: int, kernels: list[_Kernel], has_files: bool) -> Dump:
         counts: Counter[str] = Counter()
@@ -184,6 +188,10 @@ class _Rank:
             if path := file_inside(self._base, f".dump_metadata/{name}"):
                 return _mapping(read_json(path, "the dump's settings", 2**24))
         return {}
+
+
+def _position(kernel: _Kernel) -> int:
+    return kernel.node.position if kernel.node else 0
 
 
 def _mapping(value: Any) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import count, islice
 
-from bench_functions.kernel_inputs import DTYPE_PARAMETERS, ENUMERATIONS, kernel_signature
+from bench_functions.kernel_inputs import DTYPE_PARAMETERS, ENUMERATIONS, UNWRITTEN_OUTPUTS, kernel_signature
 from bench_functions.traits import Trait, has_trait, operation
 from bench_functions.written import OPTIMIZER_KERNELS, WRITTEN
 from checker.dump.kernels.ir import UNKNOWN, WRITING, Form, Node, Operand, Weight
@@ -83,7 +83,7 @@ def call_of(launch: Launch, node: Node | None, tensors: Tensors, memory: Memory)
     written = [at for at in _written(launch, node) if at < len(inputs) and isinstance(inputs[at], TensorSpec)]
     afterwards = [inputs[at] for at in written]
     for at in written:
-        inputs[at] = _before_update(call, launch, operands[at].source, inputs[at], at, memory)
+        inputs[at] = _before_update(call, launch, operands, inputs[at], at, memory)
 
     if any(not isinstance(operands[at].source, Weight) for at in written):
         memory.forget_all_but_weights()
@@ -122,7 +122,9 @@ def _operands(launch: Launch, node: Node | None) -> list[Operand]:
 def _input(launch: Launch, slot: int, operand: Operand, tensors: Tensors, memory: Memory) -> Value:
     dumped = launch.inputs.get(slot)
     if operand.form is None:
-        value = tensors.value(dumped, operand.is_tuple) if dumped else UNKNOWN  # the text rounds a float
+        # The graph's text rounds a float to six digits, and the table of statistics an integer too.
+        is_better = dumped and (dumped.file or operand.constant is UNKNOWN)
+        value = tensors.value(dumped, operand.is_tuple) if dumped and is_better else UNKNOWN
         return operand.constant if value is UNKNOWN else value
     is_index_list = isinstance(operand.constant, tuple) and operand.form.dtype == "int64"
     if dumped and (dumped.file or not is_index_list):
@@ -144,6 +146,12 @@ def _outputs(launch: Launch, node: Node | None, tensors: Tensors) -> list[Value]
             outputs.append(tensors.spec(dumped, forms.get(slot)) or UNKNOWN)
         else:
             outputs.append(_undumped(forms[slot]) if slot in forms else UNKNOWN)
+    # A kernel need not write a gradient that nothing reads.
+    unread = node.unread if node and "Grad" in launch.primitive else ()
+    has_files = any(dumped.file for dumped in launch.tensors)
+    for slot in unread if len(unread) < len(outputs) and unread else UNWRITTEN_OUTPUTS.get(launch.primitive, ()):
+        if slot < len(outputs) and isinstance(spec := outputs[slot], TensorSpec):
+            outputs[slot] = TensorSpec(spec.dtype, (0,) if has_files else spec.shape)
     return outputs
 
 
@@ -155,11 +163,12 @@ def _written(launch: Launch, node: Node | None) -> list[int]:
 
 
 def _before_update(
-    call: Call, launch: Launch, source: Hashable, after: TensorSpec, position: int, memory: Memory
+    call: Call, launch: Launch, operands: list[Operand], after: TensorSpec, position: int, memory: Memory
 ) -> Value:
     """None where it is lost and the Primitive's row can do without it."""
     # A script may clear an accumulator between two runs of the graph, but leaves counters and optimizers alone.
-    before = memory.recall_before(source, launch.name, lasts=call.api in WRITTEN or "int" in after.dtype)
+    is_counter = "int" in after.dtype or all(operand.source is None for operand in operands[1:])
+    before = memory.recall_before(operands[position].source, launch.name, lasts=call.api in WRITTEN or is_counter)
     if before and (before.dtype, before.shape) == (after.dtype, after.shape):
         return before
     if after.data_name is None:

@@ -70,6 +70,7 @@ class Node:
     results: tuple[Form, ...]
     source: Hashable  # with a result's number, the source of whatever reads that result
     writes_first: bool  # it writes to its first operand, and returns that
+    unread: tuple[int, ...] = ()  # of several results, those that no node reads
     scope: str = ""
     frames: list[str] = field(default_factory=list)  # outermost first
 
@@ -115,7 +116,17 @@ def read_graph(lines: Iterable[str], number: int) -> Graph:
             if name := next((line for line in comments if line.startswith(_NAME)), None):
                 node.scope = name[len(_NAME) :].rstrip().removesuffix(")")
                 graph.nodes[file_spelling(node.scope)] = node
+    _mark_unread(graph)
     return graph
+
+
+def _mark_unread(graph: Graph) -> None:
+    readers = (node for node in graph.nodes.values() if node.primitive not in ("TupleGetItem", "UpdateState"))
+    operands = [operand for node in readers for operand in node.operands]
+    read, read_whole = {each.source for each in operands}, {each.source for each in operands if each.is_tuple}
+    for node in graph.nodes.values():
+        if len(node.results) > 1 and (node.source, 0) not in read_whole:
+            node.unread = tuple(slot for slot in range(len(node.results)) if (node.source, slot) not in read)
 
 
 def _blocks(lines: Iterable[str]) -> Iterator[tuple[int, str, list[str], list[str]]]:
@@ -158,7 +169,9 @@ def _node(
         pairs = (item.partition(": ") for item in _items(statement, statement.index("{", start))[0])
         attributes = {name: _literal(text) for name, _, text in pairs}
     source, primitive = (place, f"%{head[1]}"), head[2]
-    writes = primitive.startswith(WRITING) or (attributes.get("side_effect_mem") is True and made.startswith("<Ref["))
+    # A view also counts as a side effect, but has a key of its own.
+    same_key = made.startswith("<Ref[") and _REF_KEY.findall(made) == _REF_KEY.findall("".join(kinds[:1]))
+    writes = primitive.startswith(WRITING) or (attributes.get("side_effect_mem") is True and same_key)
     node = Node(primitive, position, operands, attributes, results, source, writes)
     if operands and (primitive in _ALIASES or writes):
         aliases[source] = operands[0].source

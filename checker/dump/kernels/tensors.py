@@ -17,6 +17,7 @@ from checker.dump.names import printable
 
 _IN_ROWS = ("DefaultFormat", "ND", "NCHW", "NHWC", "NCDHW", "NDHWC", "NCL")  # the others are tiled and padded
 _LONGEST_TUPLE = 2**16
+_EXACT_BELOW = 1e6  # in a table of statistics
 _SAMPLED = 16  # elements
 
 
@@ -54,7 +55,7 @@ class Tensors:
                 items = stored.reshape(-1).tolist()
         elif (spec := dumped.statistics) and math.prod(spec.shape) == 1 and spec.max is not None:
             kind = float if is_floating(spec.dtype) else bool if spec.dtype == "bool" else int
-            items = [kind(spec.max)] if math.isfinite(spec.max) else []
+            items = [kind(spec.max)] if abs(spec.max) < (math.inf if kind is float else _EXACT_BELOW) else []
         if len(items) == 1 and not is_tuple:
             return items[0]
         return tuple(items) or UNKNOWN

@@ -20,6 +20,11 @@ def rms_norm(x, gain, epsilon):
     return x * scale * gain, scale
 
 
+@kernel("AddRmsNorm", "tensor tensor tensor double out out out")
+def add_rms_norm(x, residual, gain, epsilon):
+    return *rms_norm(x + residual, gain, epsilon), x + residual
+
+
 @kernel("RmsNormGrad", "tensor tensor tensor tensor out out")
 def rms_norm_gradient(dy, x, scale, gain):
     unit = x * scale
