@@ -17,16 +17,22 @@ def read_composite(decoder: Decoder, encoded: Any, call: Call) -> Composite:
     kind = _member(encoded, "kind", str, "")
     if kind not in [known.value for known in CompositeKind]:
         raise OddValue(f"a composite call of the kind {printable(kind, 40)!r} is not known")
-    program, written = read_program(decoder, encoded.get("program")), _numbers(encoded, "written")
+    program, written = _read_program(decoder, encoded.get("program")), _numbers(encoded, "written")
     tensors = len(tensor_specs((call.args, call.kwargs)))
     if not all(at is not None and at < tensors for at in written):
         raise OddValue("`written` names a tensor that the call does not have")
     if not program.gap and (len(program.inputs), len(program.results)) != (tensors, len(call.outputs or ())):
         raise OddValue("the program does not fit the call's arguments and outputs")
-    return Composite(CompositeKind(kind), program, written=written)
+    backward = call.composite.backward if call.composite else None  # sorted keys put that record first
+    return Composite(CompositeKind(kind), program, backward, written)
 
 
-def read_program(decoder: Decoder, encoded: Any) -> Program:
+def add_backward_program(decoder: Decoder, encoded: Any, call: Call) -> None:
+    call.composite = call.composite or Composite(CompositeKind.FUNCTION, Program(gap="its forward is not known"))
+    call.composite.backward = _read_program(decoder, encoded)
+
+
+def _read_program(decoder: Decoder, encoded: Any) -> Program:
     steps = _member(encoded, "steps", list, [])
     if len(steps) > MAX_STEPS:
         raise OddValue(f"a program has more than {MAX_STEPS:,} steps")
@@ -57,8 +63,8 @@ def _argument(decoder: Decoder, encoded: Any, depth: int = 0) -> Value:
     if depth > MAX_NESTING:
         raise OddValue(f"values are nested more than {MAX_NESTING} deep")
     match encoded:
-        case {"ref": int(number)}:
-            return Ref(number)
+        case {"ref": number}:
+            return Ref(_number(number, "ref"))
         case {"list": list(items)}:
             return [_argument(decoder, item, depth + 1) for item in items]
         case list():
@@ -77,10 +83,14 @@ def _member(encoded: Any, name: str, kind: type, default: Any) -> Any:
 
 
 def _numbers(encoded: Any, name: str) -> tuple[Any, ...]:
-    numbers = _member(encoded, name, list, [])
-    if not all(number is None or (type(number) is int and number >= 0) for number in numbers):
-        raise OddValue(f"a composite call's `{name}` holds something other than numbers from 0")
-    return tuple(numbers)
+    return tuple(None if number is None else _number(number, name) for number in _member(encoded, name, list, []))
+
+
+def _number(number: Any, name: str) -> int:
+    """Some tools rewrite 2 as 2.0."""
+    if not (type(number) is int or (type(number) is float and number.is_integer())) or number < 0:
+        raise OddValue(f"a composite call's `{name}` holds something other than whole numbers from 0")
+    return int(number)
 
 
 def _float_dtype(encoded: Any, name: str) -> str | None:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from checker.dump.composites import read_composite, read_program
+from checker.dump.composites import add_backward_program, read_composite
 from checker.dump.files import tensor_path
 from checker.dump.limits import MAX_JSON_BYTES, MAX_RECORDS
 from checker.dump.model import Call, Dump, TensorSpec, tensor_specs
@@ -189,8 +189,8 @@ class Records:
             if call.forward_position is not None and call.problem is None and tensors != len(gradients):
                 raise OddValue(f"leaf_gradients has {len(gradients)} entries for {tensors} tensors")
             call.leaf_gradients = gradients
-        if call.composite and "program" in record:
-            call.composite.backward = read_program(self.decoder, record["program"])
+        if "program" in record:
+            add_backward_program(self.decoder, record["program"], call)
         if record.get("input") is None:
             call.backward_problem = "the dump holds no incoming gradients of this call; dump with `input` in data_mode"
         else:

@@ -18,7 +18,7 @@ from checker.judge.trial import Trial, build_trials
 from checker.plan.case import Case
 from checker.records import Failure, Score, SkipReason, Status
 
-_MAY_BE_THE_MODELS = "its eager code may give that too; check=True or the task tensor tells"
+_MAY_BE_THE_MODELS = "its eager code may give that too"
 _MAY_BE_WORK_SPACE = "no gradient passes through this output, so it may be work space"
 _MAY_BE_MEANT = "no call wrote to it; if an extension's kernel is meant to, name that in `functions`"
 
@@ -44,7 +44,7 @@ def composite_trials(case: Case, device: str | None) -> Iterator[list[Trial]]:
 
 def _why_not(case: Case, composite: Composite) -> str:
     if composite.kind is CompositeKind.COMPILED and case.replay:
-        return "a graph of torch.compile is judged only on recorded tensors; use check=True or the task tensor"
+        return composite.forward.gap or "a graph of torch.compile is judged on its recorded outputs, and not replayed"
     if composite.forward.gap and case.has_operator and case.call.outputs is not None:
         return f"{composite.forward.gap}; register a reference for {case.call.api} to have it judged"
     return composite.forward.gap

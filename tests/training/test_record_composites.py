@@ -215,6 +215,22 @@ def test_a_function_is_judged_through_the_graphs_that_it_calls(tmp_path, pool):
     assert statuses(judge(dump, pool, include="Function.*")[0]["Function.Fused"]) == ["pass", "error"]
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_has_a_row_that_counts_against_coverage(tmp_path, pool):
+    function, layer = torch.jit.script(gelu), torch.jit.script(nn.Linear(2, 2))
+    results, summary = judge(record(tmp_path, lambda: layer(function(torch.ones(2))).sum().backward()), pool)
+    assert "TorchScript" in results["Compiled.gelu"].forward.message
+    assert (results["Compiled.forward"].backward.skip_reason, summary.coverage) == (SkipReason.OPAQUE, 0.5)
+
+
+def test_a_program_survives_tools_that_sort_keys_and_rewrite_numbers(tmp_path):
+    dump = record(tmp_path, lambda: CALLS["CrossEntropy"](torch.ones(8, 16, requires_grad=True)).sum().backward())
+    (before,) = (call.composite for call in read_dump(dump).calls if call.composite)
+    dump.write_text(json.dumps(json.loads(dump.read_text(), parse_int=float), sort_keys=True))
+    assert [call.composite for call in read_dump(dump).calls if call.composite] == [before]
+    assert before.backward.steps
+
+
 class Quantised(torch.Tensor):
     @staticmethod
     def __new__(cls, integers, scale):

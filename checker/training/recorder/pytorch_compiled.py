@@ -11,7 +11,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
-from functools import wraps
+from functools import partial, wraps
 from operator import attrgetter
 from typing import Any
 
@@ -27,7 +27,7 @@ from checker.frameworks.base import thread
 from checker.training.patches import Patches
 from checker.training.recorder.instrument import NOT_COMPUTING, Inside, Outside
 from checker.training.recorder.listener import Listener
-from checker.training.recorder.pytorch_names import name_of, opened, silent_name
+from checker.training.recorder.pytorch_names import name_of, never_compiled, opened, silent_name
 from checker.training.recorder.pytorch_tensors import is_dense
 from checker.training.recorder.transcripts import Transcript, listening, only, transcribe
 
@@ -38,6 +38,8 @@ _COMPILERS_TABLES = (
     "torch._dynamo.variables.torch:get_overridable_functions",
     "torch._dynamo.variables.torch:TorchInGraphFunctionVariable._get_handlers",
 )
+_NEEDS_TENSORS = "a graph of torch.compile is judged only on recorded tensors; use check=True or the task tensor"
+_SCRIPTED = "TorchScript is not opened; PYTORCH_JIT=0 runs it as Python, whose calls are judged"
 _CONTAINERS = ("tag_activation_checkpoint", "wrap_activation_checkpoint", "wrap")
 
 
@@ -48,6 +50,8 @@ class _Current:
 def record_compiled_graphs(tracer: Listener, patches: Patches) -> None:
     """Importing the compiler takes a second, so that is left to the step."""
     patches.set(_Current, "tracer", tracer)
+    for scripted in (torch._C.ScriptFunction, torch._C.ScriptMethod):
+        patches.set(scripted, "__call__", _recording_scripts(tracer, scripted.__call__))
     if "torch._dynamo" in sys.modules:
         _patch_compiler(patches)
         return
@@ -60,6 +64,19 @@ def record_compiled_graphs(tracer: Listener, patches: Patches) -> None:
         return compile_model(*args, **kwargs)
 
     patches.set(torch, "compile", compile_recorded)
+
+
+def _recording_scripts(tracer: Listener, run: Callable) -> Callable:
+    @never_compiled
+    def call(script: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or not tracer.observes():
+            return run(script, *args, **kwargs)
+        api, inside = f"Compiled.{script.name}", _InsideGraph(None, _SCRIPTED)
+        for transcript in listening.transcripts:
+            transcript.miss(_SCRIPTED)
+        return tracer.call_composite(api, partial(run, script), args, kwargs, inside)
+
+    return call
 
 
 def _patch_compiler(patches: Patches) -> None:
@@ -171,11 +188,11 @@ class _Form:
 class _InsideGraph(Inside):
     kind = CompositeKind.COMPILED
 
-    def __init__(self, transcript: Transcript | None) -> None:
+    def __init__(self, transcript: Transcript | None, why_none: str = _NEEDS_TENSORS) -> None:
         self._transcript = transcript
         self._versions: list[int | None] = []
         self._written: list[int] = []
-        self._gap = "" if transcript else "its eager code is kept only with check=True or the task tensor"
+        self._gap = "" if transcript else why_none
 
     def watching(self, inputs: Sequence[Any], outside: Outside) -> AbstractContextManager:
         with torch._C.DisableTorchFunction():

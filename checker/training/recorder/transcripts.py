@@ -212,7 +212,7 @@ class Transcript:
             if isinstance(value, (tuple, list)):
                 items = [argument(item) for item in value]
                 return {"list": items} if isinstance(value, list) else items
-            return value if type(value) in (int, bool) else encode(value)
+            return encode(value)
 
         def step_entry(step: Step) -> dict[str, Any]:
             kwargs = {name: argument(value) for name, value in step.kwargs.items()}
