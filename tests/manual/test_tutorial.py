@@ -49,4 +49,4 @@ def test_pytorch_reaches_the_loss_that_the_page_names():
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-    assert f"PyTorch has a loss of {loss.item():.3f} at step {script['STEPS']}" in PAGE
+    assert f"PyTorch has a loss of {loss.item():.3f} at step {script['STEPS']}" in " ".join(PAGE.split())
