@@ -20,7 +20,7 @@ from checker.records import Failure, Score, SkipReason, Status
 from checker.scoring.precision import dtype_name
 from tests.ascend.calls import by_bare_name
 from tests.catalogue.samples import bare, calls_by_bare_name, cases_in_memory, record_of, usual_calls
-from tests.kernels.gradient_calls import in_single_precision
+from tests.kernels.gradient_calls import kernel_calls
 
 _OF_VALUES = (Failure.VALUES, Failure.DISTRIBUTION, Failure.SAME_DRAW)
 _CALLS_OF_A_ROW = 2
@@ -144,7 +144,7 @@ def walk(rig, framework, names, known=()):
     options, calls = Options(device="npu:0,1"), calls_by_bare_name().copy()
     for name, arguments in by_bare_name().items():
         calls[name] = [arguments, *calls[name]]
-    of_kernels = {f"Primitive.{name}": [arguments] for name, arguments in in_single_precision().items()}
+    of_kernels = kernel_calls()
     tasks = []
     for name in names:
         case = Case(name, Call(name, name), framework, Path(), 0, replay=True)

@@ -7,6 +7,7 @@ from checker.judge.session import Session
 from checker.judge.verdict import decide
 from checker.options import Options
 from tests.catalogue.samples import cases_in_memory
+from tests.kernels.gradient_calls import kernel_calls
 
 
 @pytest.fixture
@@ -20,8 +21,10 @@ def one_thread():
 
 @pytest.fixture
 def judge():
+    of_graphs = kernel_calls().keys()
+
     def run(framework, name, arguments, outputs, incoming=(), gradients=()):
-        if name.startswith("Primitive."):  # msprobe loses its attributes
+        if name.startswith("Primitive.") and name not in of_graphs:  # msprobe loses its attributes
             arguments = Arguments(arguments.args)
         task = JudgeTask(case_of(framework, name, arguments, outputs, incoming, gradients), Options(), None)
         return decide(task.run(Session(task, None)), bool(gradients))

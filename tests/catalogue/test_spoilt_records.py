@@ -9,6 +9,7 @@ from bench_functions.ascend import table as ascend
 from bench_functions.catalogue import table
 from checker.records import Status
 from tests.catalogue.samples import bare, calls_by_bare_name, record_of, usual_calls
+from tests.kernels.gradient_calls import kernel_calls
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -31,14 +32,14 @@ def can_be_spoilt(value):
 
 @pytest.mark.parametrize("framework", ["mindspore", "pytorch"])
 def test_a_spoilt_output_or_gradient_is_a_finding(framework, judge):
-    calls_by_name = calls_by_bare_name()
+    calls_by_name, of_kernels = calls_by_bare_name(), kernel_calls()
     torch.manual_seed(0)
     # Random APIs have tests of their own, which spoil their distributions.
     rows = {name: row for name, row in table(framework).items() if not row.randomness or "tention" in name}
     rows = {name: row for name, row in rows.items() if row.kind is not Kind.SHAPE_ONLY}
     usual, walked, escaped = usual_calls(), set(), []
     for name, row in rows.items():
-        for arguments in (*calls_by_name[bare(name)], *usual):
+        for arguments in of_kernels.get(name) or (*calls_by_name[bare(name)], *usual):
             try:
                 outputs, incoming, gradients = record_of(row, arguments)
             except Exception:

@@ -183,9 +183,32 @@ def call_and_gradients(name):
     return Arguments(arguments(dy, y.detach()), dict(*attributes)), list(torch.autograd.grad(y, leaves, dy))
 
 
-def in_single_precision():
-    calls = {name: call_and_gradients(name)[0] for name in CASES}
+def _optimizer_calls():
+    def state(count):
+        return [random(8).abs() + 1 for _ in range(count)]
+
+    def numbers(*values):
+        return [torch.tensor(value) for value in values]
+
+    gradient, powers = random(8), numbers(0.9, 0.99)
+    arguments = {
+        "ApplyAdaMax": [*state(3), *numbers(0.9, 0.1, 0.9, 0.99, 1e-8), gradient],
+        "ApplyAdadelta": [*state(3), *numbers(0.1, 0.9, 1e-6), gradient],
+        "ApplyAdamWithAmsgradV2": [*state(4), *powers, *numbers(0.1, 0.9, 0.99, 1e-8), gradient],
+        "ApplyCenteredRMSProp": [random(8), random(8) / 9, *state(2), gradient, *numbers(0.1, 0.9, 0.5, 1e-6)],
+        "ApplyFtrl": [*state(3), gradient, *numbers(0.1, 0.01, 0.01, -0.5)],
+        "ApplyProximalAdagrad": [*state(2), *numbers(0.1, 0.01, 0.01), gradient],
+        "ApplyRMSProp": [*state(3), *numbers(0.1), gradient, 0.9, 0.5, 1e-6],
+    }
+    return {name: Arguments(args) for name, args in arguments.items()}
+
+
+def kernel_calls():
+    """By dumped name and in single precision, for the tests that walk the catalogue."""
+    calls = {name: call_and_gradients(name)[0] for name in CASES} | _optimizer_calls()
+    calls["ApplyAdagradV2"] = Arguments([COLUMNS, COLUMNS.abs(), torch.tensor(0.1), COLUMNS.cos()], {"epsilon": 1e-6})
+    calls["ResizeNearestNeighborV2"] = Arguments([X, (9, 9)], {"align_corners": False, "half_pixel_centers": False})
     return {
-        name: call.with_tensors([x.float() if x.is_floating_point() else x for x in call.tensors])
+        f"Primitive.{name}": [call.with_tensors([x.float() if x.is_floating_point() else x for x in call.tensors])]
         for name, call in calls.items()
     }
