@@ -169,3 +169,10 @@ def test_a_scripts_stand_in_is_not_replayed_as_the_function_that_it_replaces(tas
     monkeypatch.setattr(mint, "neg", lambda x: ops.neg(x))
     dump, _ = recorded(tmp_path, lambda: mint.neg(random(2)), task=task)
     assert [call.api for call in dump.calls] == [api]
+
+
+def test_a_scripts_wrapper_does_not_show_what_mint_imports_for_itself(tmp_path, monkeypatch):
+    silu = mint.nn.functional.silu
+    monkeypatch.setattr(mint.nn.functional, "silu", lambda x: silu(x))
+    dump, _ = recorded(tmp_path, lambda: mint.nn.functional.silu(random(2)), task="statistics")
+    assert [call.api for call in dump.calls] == ["Primitive.SiLU"]

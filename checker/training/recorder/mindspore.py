@@ -1,6 +1,7 @@
 """Intercepts the calls of MindSpore and of MSAdapter by replacing their functions and methods."""
 
 import inspect
+import re
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -31,10 +32,11 @@ _pynative_executor = jit_module._pynative_executor
 _METHODS = (*OPERATORS, "__getitem__", "__setitem__", "__bool__")
 _METHOD_TYPES = (types.FunctionType, types.MethodDescriptorType)
 _NOT_OPERATORS = ("mindspore.ops.function.grad", "mindspore.ops.function.vmap", "mindspore.ops.primitive")
+_ALIAS = re.compile(r"Mint\w*\.(inplace_\w+|\w+_(func|ext|op))")  # what `mint` imports for its own use
 _SILENT_PRIMITIVES = frozenset(
     "Shape TensorShape Rank Size DType Depend StopGradient Load UpdateState MakeTuple MakeList TupleGetItem Partial "  # noqa: SIM905
     "HookBackward CellBackwardHook InsertGradientOf Empty EmptyLike NewEmpty ScalarToTensor TupleToTensor Print "
-    "IsInstance IsConstant ProxyOp CompileOp".split()
+    "IsInstance IsConstant ProxyOp CompileOp typeof".split()
 )
 
 
@@ -99,7 +101,7 @@ class MindSporeInstrument(Interceptor):
         for prefix, home in homes.items():
             for name, function in list(vars(home).items()):
                 public = isinstance(function, types.FunctionType) and name[0] != "_" and name not in NOT_COMPUTING
-                if public and self._is_operator(function):
+                if public and not _ALIAS.fullmatch(f"{prefix}.{name}") and self._is_operator(function):
                     patches.set(home, name, wrapper := tracer.wrap(f"{prefix}.{name}", function))
                     wrappers.setdefault(id(function), wrapper)
         prefix, home = self._collectives()
@@ -137,7 +139,7 @@ class MindSporeInstrument(Interceptor):
         def recorded_primitive(call: Callable) -> Callable:
             @wraps(call)
             def recorded(primitive: Any, *args: Any, **kwargs: Any) -> Any:
-                kind = type(primitive).__name__
+                kind = primitive.name if type(primitive) is ops.Primitive else type(primitive).__name__
                 if kind in _SILENT_PRIMITIVES or not tracer.observes():
                     return call(primitive, *args, **kwargs)
                 held = vars(tracer.module).items() if tracer.module is not None else ()

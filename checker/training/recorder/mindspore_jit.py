@@ -31,7 +31,7 @@ _NOTICE = (
     "apicheck runs compiled MindSpore code one operator at a time, to see its calls. Results may round differently, "
     "and a fault of the compiler does not show; a kernel dump (msprobe's level L2) shows the graph's own kernels."
 )
-_CAN_BE_KEPT = "keep_compiled=True leaves the code compiled and unjudged."
+_CAN_BE_KEPT = "In a recording, keep_compiled=True leaves the code compiled and unjudged."
 _ALWAYS_OPENED = "keep_compiled has no effect on jit's capture modes bytecode and trace."
 
 
