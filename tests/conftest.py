@@ -30,15 +30,20 @@ def pool():
 
 
 @pytest.fixture(scope="session")
-def built_rig(tmp_path_factory):
+def compiled_rig(tmp_path_factory):
     from tests.rig.build import what_is_missing
     from tests.rig.running import Rig
 
     if missing := what_is_missing():
         (pytest.fail if os.environ.get("APICHECK_REQUIRE_RIG") else pytest.skip)(missing)
-    rig = Rig(tmp_path_factory.mktemp("rig"))
-    with rig.pool:
-        yield rig
+    return Rig(tmp_path_factory.mktemp("rig"))
+
+
+@pytest.fixture(scope="module")
+def built_rig(compiled_rig):
+    """Its workers end with the module: on Ascend, MindSpore's idle threads spin, and would slow every later test."""
+    with compiled_rig.start_pool():
+        yield compiled_rig
 
 
 @pytest.fixture

@@ -19,11 +19,14 @@ class Rig:
         self.environment = build(folder) | {"RIG_FAULTS": str(self._faults), "RIG_LOG": str(self._log)}
         self.environment["TASK_QUEUE_ENABLE"] = "2"  # as many training scripts have it
         self.reset()
+
+    def start_pool(self):
         # The workers take their surroundings from this process, which itself must never load torch_npu.
         self.pool = WorkerPool(workers=2)
         with mock.patch.dict(os.environ, self.environment), mock.patch("sys.path", [*sys.path, str(TORCH_NPU)]):
             self.pool.start_imports("pytorch", "npu")
             self.pool.start_imports("mindspore", "npu")
+        return self.pool
 
     def reset(self):
         self.plant()

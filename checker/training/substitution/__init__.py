@@ -86,12 +86,15 @@ def load_user_references(files: Sequence[Any]) -> None:
 
 
 def prepare_bench(globs: Sequence[Any] | None, references: Sequence[Any], frameworks: Sequence[Framework]) -> None:
-    if "torch" not in sys.modules and _AUTOLOAD not in os.environ:
-        os.environ[_AUTOLOAD] = "0"  # or torch loads an installed torch_npu into MindSpore's process
+    # First of all, since a launcher attaches itself to torch as soon as that has been imported.
+    if "torch" not in sys.modules:
+        is_unset = _AUTOLOAD not in os.environ
+        os.environ.setdefault(_AUTOLOAD, "0")  # or torch loads an installed torch_npu into MindSpore's process
         try:
             import_module("torch")
         finally:
-            del os.environ[_AUTOLOAD]
+            if is_unset:
+                del os.environ[_AUTOLOAD]
     load_user_references(references)
     if globs is not None:
         refuse_unknown(globs, [framework.name for framework in frameworks])
