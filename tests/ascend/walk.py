@@ -21,6 +21,7 @@ from checker.scoring.precision import dtype_name
 from tests.ascend.calls import by_bare_name
 from tests.catalogue.samples import bare, calls_by_bare_name, cases_in_memory, record_of, usual_calls
 from tests.kernels.gradient_calls import kernel_calls
+from tests.operators.calls import quantised
 
 _OF_VALUES = (Failure.VALUES, Failure.DISTRIBUTION, Failure.SAME_DRAW)
 _CALLS_OF_A_ROW = 2
@@ -43,7 +44,8 @@ def _usual_calls():
 
 def _is_quantised(arguments):
     """Its float32 tensors are then scales, which CANN takes in no other dtype."""
-    return any(tensor.dtype in (torch.int8, torch.float8_e4m3fn) for tensor in arguments.tensors)
+    is_accumulator = bool(arguments.tensors) and arguments.tensors[0].dtype is torch.int32
+    return is_accumulator or any(tensor.dtype in (torch.int8, torch.float8_e4m3fn) for tensor in arguments.tensors)
 
 
 def _any_values(index, tested, *_):
@@ -144,11 +146,11 @@ def walk(rig, framework, names, known=()):
     options, calls = Options(device="npu:0,1"), calls_by_bare_name().copy()
     for name, arguments in by_bare_name().items():
         calls[name] = [arguments, *calls[name]]
-    of_kernels = kernel_calls()
+    # The rig is an Ascend 910B. Only on a 950 does torch_npu take this operator's width from microscaling's scales.
+    swiglu = "NPU.npu_grouped_matmul_swiglu_quant_v2"
+    own_calls = kernel_calls() | {swiglu: quantised()[swiglu]}
     tasks = []
     for name in names:
         case = Case(name, Call(name, name), framework, Path(), 0, replay=True)
-        tasks.append(
-            RowTask(case, options, framework, _saved(of_kernels.get(name) or calls[bare(name)]), name in known)
-        )
+        tasks.append(RowTask(case, options, framework, _saved(own_calls.get(name) or calls[bare(name)]), name in known))
     return {names[at]: walked for at, walked in filter(None, rig.pool.run(tasks))}

@@ -66,6 +66,8 @@ def slopes(name, row, arguments, at):
     execution, outputs = run(0, [at])
     flowing = [is_inexact(y) and y.requires_grad and y.dtype.to_real() == torch.float64 for y in execution._results]
     incoming = [torch.randn_like(y) if flows else None for y, flows in zip(outputs, flowing, strict=True)]
+    # The largest number, which an empty segment of a maximum holds, would swamp every difference.
+    incoming = [g if g is None else g.masked_fill(y.abs() > 1e300, 0) for g, y in zip(incoming, outputs, strict=True)]
     if (gradient := execution.backward(incoming)[at]) is None:
         return None
     before, here, after = total(run(-STEP * direction)[1]), total(outputs), total(run(STEP * direction)[1])

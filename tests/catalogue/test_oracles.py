@@ -14,6 +14,7 @@ from bench_functions.catalogue import table
 from bench_functions.trees import leaves
 from checker.judge.bench import default_dtype
 from tests.catalogue.oracles import ORACLES, PlainOracle
+from tests.kernels.gradient_calls import CASES as GRADIENT_KERNELS
 from tests.operators.formulas import FORMULAS
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("one_thread")]
@@ -42,7 +43,8 @@ REFUSALS = (AttributeError, IndexError, RuntimeError, TypeError, ValueError)
 def oracles_of(framework, name):
     if name in ORACLES and (framework == "mindspore" or "polygamma" in name):
         return ORACLES[name]
-    bare = re.sub(r"^_foreach|(Ext|Scalar|Tensor)+$|^npu_|_", "", name.rpartition(".")[2]).lower()
+    decoration = r"^_foreach|^Inplace|(?<=Add|Mul|Div)s(Ext)?$|(Ext|Scalar|Tensor)+$|^npu_|_"
+    bare = re.sub(decoration, "", name.rpartition(".")[2]).lower()
     is_variant = re.search(r"__(i(?!nvert)|r(?!shift|ound))", name)  # an operator in place, or reflected
     return ORACLES.get(bare[1:] if is_variant else bare, [])
 
@@ -149,14 +151,16 @@ def acts_elementwise(name, row):
 def test_every_elementwise_reference_is_right(framework):
     torch.manual_seed(0)
     wrong, unaudited = {}, []
+    held_to_autograd = {f"Primitive.{name}" for name in GRADIENT_KERNELS}  # in tests/kernels
     for name, row in table(framework).items():
-        if row.randomness or row.kind is Kind.SHAPE_ONLY or name in FORMULAS:
+        if row.randomness or row.kind is Kind.SHAPE_ONLY or name in FORMULAS or name in held_to_autograd:
             continue
         audited = False
         for oracle, dtype in itertools.product(
             oracles_of(framework, name), (torch.float64, torch.float32, torch.int64)
         ):
-            if dtype == torch.int64 and name.endswith("_") and row.mutates and not isinstance(oracle, PlainOracle):
+            is_in_place = row.mutates and (name.endswith("_") or ".Inplace" in name)
+            if dtype == torch.int64 and is_in_place and not isinstance(oracle, PlainOracle):
                 continue
             found = faults(name, row, oracle, dtype)
             audited |= found is not None
@@ -169,4 +173,4 @@ def test_every_elementwise_reference_is_right(framework):
         ):
             unaudited.append(name)
     assert {name: found[:3] for name, found in wrong.items()} == {}
-    assert unaudited == [], "each needs an entry in oracles.py"
+    assert unaudited == [], f"each needs an entry in oracles.py: {unaudited}"
