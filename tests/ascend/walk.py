@@ -146,7 +146,7 @@ def walk(rig, framework, names, known=()):
     options, calls = Options(device="npu:0,1"), calls_by_bare_name().copy()
     for name, arguments in by_bare_name().items():
         calls[name] = [arguments, *calls[name]]
-    # The rig is an Ascend 910B. Only on a 950 does torch_npu take this operator's width from microscaling's scales.
+    # Its microscaled call is for an Ascend 950, and the rig is a 910B. torch_npu's meta kernel has our shapes for it.
     swiglu = "NPU.npu_grouped_matmul_swiglu_quant_v2"
     own_calls = kernel_calls() | {swiglu: quantised()[swiglu]}
     tasks = []
