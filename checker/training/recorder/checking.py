@@ -11,7 +11,7 @@ import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -201,7 +201,11 @@ class CheckingKeeper(BufferingKeeper):
         finish_statistics(self.instrument, records)
         for entry in _copied(records):
             entry["data_name"] = file_name(entry.slot, self.instrument.suffix)
-        self._judging.append((batch, self._checks.submit([held.records for held in batch])))
+        self._judging.append((batch, rows := self._checks.submit([held.records for held in batch])))
+        # A large step on the CPU has no core to spare: its threads would spin while one of them waits for a turn.
+        is_large = sum(held.size for held in batch) >= BATCH_BYTES
+        if is_large and all(entry.get("device") == "cpu" for entry in _copied(records)):
+            wait([rows])
 
     def _collect(self) -> None:
         """The step waits for the workers only while the tensors take more than `max_held`."""
