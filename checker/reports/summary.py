@@ -153,7 +153,7 @@ class Summary:
         if recorded := self.judged - self.replayed:
             line += f" {count(recorded, 'call')} judged on the outputs recorded in the dump."
         if bounded := self.run.bounded:
-            line += f" The recorded statistics of {count(bounded, 'call')} were checked against what their inputs allow."
+            line += f" The recorded statistics of {count(bounded, 'call')} were checked against their inputs."
         return line
 
 
