@@ -104,6 +104,10 @@ class RowTask(Task):
             outputs, incoming, gradients = record_of(row, arguments)
         except Exception:
             return False
+        # No tensor can hold a larger result in place. That is for CANN to refuse, and the rig checks no arguments.
+        is_in_place = self.framework == "mindspore" and row.mutates and self.case.name.endswith("_")
+        if is_in_place and torch.is_tensor(outputs[0]) and outputs[0].numel() > arguments.tensors[0].numel():
+            return False
 
         gradients = [] if walked.taken else gradients
 
