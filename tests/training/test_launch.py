@@ -25,6 +25,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(Path(checker.__file__).parents[1]))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    # msrun starts its workers with the first `python` on PATH, whichever one runs msrun itself.
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
 
 
 def apicheck(*words):
