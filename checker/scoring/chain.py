@@ -57,9 +57,12 @@ def score_chain(index: int, tested: torch.Tensor, bench: torch.Tensor, honest: H
     else:
         score.failure = Failure.SPREAD
         score.message = f"the RMS error of its {share.numel()} elements is {rms_share:.3g} times the limit; {example}"
-    score.status = Status.WARNING if not unmatched and _is_slight(tested, bench) else Status.ERROR
     evidence = Evidence(tested, bench, share.float(), Kind.SUMMING, ())
-    score.cause, score.picture = likely_cause(evidence), draw_picture(evidence)
+    cause = likely_cause(evidence)
+    # Elements that stand apart prove nothing here: they may have crossed a kink.
+    slight = not unmatched and _is_slight(tested, bench) and not (cause and cause.is_fault)
+    score.status = Status.WARNING if slight else Status.ERROR
+    score.cause, score.picture = cause.text if cause else "", draw_picture(evidence)
     return score
 
 

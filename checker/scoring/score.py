@@ -20,6 +20,7 @@ from checker.scoring.evidence import Evidence, Expectation
 from checker.scoring.metrics import Tally, measure, unmatched_metrics
 from checker.scoring.picture import draw_picture
 from checker.scoring.precision import dtype_name, is_inexact, precision_of
+from checker.scoring.severity import is_fault
 
 # `msprobe` is one of these, by the dump's framework.
 MSPROBE_RULES = ("msprobe mindspore", "msprobe pytorch")
@@ -112,12 +113,16 @@ def _explain(score: Score, tested: torch.Tensor, expected: Expectation, origin: 
     evidence = Evidence(tested, expected.bench, assessment.share, expected.kind, expected.operands)
     evidence.inputs, evidence.before = expected.inputs, expected.before
     evidence.lean = assessment.lean[1] if assessment.lean[0] > 1 else ""
-    if not score.message:
+    held_to_budget = not score.message  # another standard has given its own
+    if held_to_budget:
         score.status, score.message = assessment.status, _describe(evidence, assessment, origin)
         score.failure = Failure.VALUES if (assessment.share > 1).any() else Failure.SPREAD
         if score.failure is Failure.SPREAD and assessment.lean[0] == assessment.metrics.budget_share:
             score.failure = Failure.BIAS
-    score.cause, score.picture = likely_cause(evidence), draw_picture(evidence)
+    cause = likely_cause(evidence)
+    if held_to_budget and score.status is Status.WARNING and is_fault(evidence, cause):
+        score.status = Status.ERROR
+    score.cause, score.picture = cause.text if cause else "", draw_picture(evidence)
 
 
 def _apply(standard: str, tested: torch.Tensor, expected: Expectation, assessment: Assessment) -> standards.Ruling:

@@ -162,7 +162,7 @@ def cases_in_memory():
 
     with (
         mock.patch("checker.judge.trial.load_tensor", lambda _, spec: files[spec.data_name].clone()),
-        mock.patch("checker.scoring.score.likely_cause", lambda *_: ""),
+        mock.patch("checker.scoring.score.likely_cause", lambda *_: None),
         mock.patch("checker.scoring.score.draw_picture", lambda _: None),
     ):
         yield case_of

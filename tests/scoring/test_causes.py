@@ -137,5 +137,5 @@ def test_any_evidence_gets_an_answer(shape, dtype, kind, values, seed):
     random, values = torch.Generator().manual_seed(seed), torch.tensor(values, dtype=torch.float64)
     tested, bench, share = (values[torch.randint(len(values), shape, generator=random)] for _ in range(3))
     evidence = Evidence(tested.to(dtype), bench, share.abs().float(), kind, (bench.repeat(2, *[1] * len(shape)),))
-    assert isinstance(likely_cause(evidence), str)
+    assert (cause := likely_cause(evidence)) is None or cause.text
     assert sum(draw_picture(evidence).histogram) == math.prod(shape)

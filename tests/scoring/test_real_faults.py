@@ -123,3 +123,48 @@ def test_the_end_of_a_bell_curve_is_no_finding_but_an_outlier_is():
 def test_the_worst_of_equally_wrong_elements_has_the_largest_error():
     score = score_output(0, torch.tensor([1.001, 2, 9]), [Expectation(torch.tensor([1.0, 2, 3]), Kind.EXACT)])
     assert "the worst, at [2], is 9, expected 3" in score.message
+
+
+def status_of(tested, bench, kind=Kind.POINTWISE, **known):
+    return score_output(0, tested, [Expectation(bench, kind, (bench,), **known)]).status
+
+
+@pytest.mark.parametrize(
+    ("factor", "status"), [(1.009, Status.ERROR), (0.995, Status.ERROR), (1 + 2**-11, Status.WARNING)]
+)
+def test_a_scale_is_an_error_unless_a_rounded_constant_gives_it(factor, status):
+    bench = normal(64, 64).double()
+    assert status_of((bench * factor).float(), bench) is status
+
+
+@given(st.integers(0, 2**16), st.sampled_from([(1, 1), (1, 64), (5, 3)]), st.floats(1e-3, 2e-2))
+def test_small_errors_in_one_place_are_an_error_and_everywhere_a_warning(seed, extent, size):
+    bench = (normal(64, 64, seed=seed).abs() + 1).double()
+    everywhere = bench * (1 + size / 4 * normal(64, 64, seed=seed + 1).sign())
+    place = tuple(slice(length) for length in extent)
+    in_one_place = bench.clone()
+    in_one_place[place] = everywhere[place]
+    assert status_of(in_one_place.float(), bench) is Status.ERROR
+    assert status_of(everywhere.float(), bench) is Status.WARNING
+
+
+def test_lower_precision_in_a_sparse_result_stays_a_warning():
+    bench = normal(64, 256).double() * (normal(64, 256, seed=1) > 2)
+    assert status_of((bench * (1 + 1e-3 * normal(64, 256, seed=2))).float(), bench) is Status.WARNING
+
+
+def test_a_remainder_that_cancels_in_few_elements_stays_a_warning():
+    x, y = 3 * normal(500), normal(500, seed=1).abs() / 4 + 0.01
+    assert output_score("Torch.remainder", (x, y), x - (x / y).floor() * y).status is Status.WARNING
+
+
+@pytest.mark.parametrize(
+    ("share_of_update", "decay", "cause"),
+    [(0.98, 1e-5, "a wrong update: it is 0.98 times"), (1, 0, "a missing or wrong decay: the error is 1e-05 times")],
+)
+def test_a_slightly_wrong_step_is_an_error(share_of_update, decay, cause):
+    weight, step = normal(64, 64), 1e-2 * normal(64, 64, seed=1).sign().double()
+    bench = weight.double() * (1 - 1e-5) - step
+    tested = weight - share_of_update * (step + decay * weight)
+    score = score_output(0, tested.float(), [Expectation(bench, Kind.ROWWISE, (weight,), before=weight)])
+    assert score.status is Status.ERROR and score.cause.startswith(cause)
