@@ -61,6 +61,7 @@ class DeviceCall:
     guarded: bool  # they are to lie among guard values
     placements: Mapping[int, Placement]  # by the tensor's place among the arguments
     lent: bool = False  # a device on the host may use the contiguous tensors themselves
+    begins_case: bool = True  # False for a probe, which follows a launch of the same call
 
 
 class Device(Protocol):

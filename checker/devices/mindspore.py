@@ -173,7 +173,7 @@ class MindSporeDevice:
 
     def prepare(self, call: DeviceCall) -> Execution:
         api, arguments = call.api, call.arguments
-        if self.environment.device == "cpu":
+        if self.environment.device == "cpu" and call.begins_case:
             ms.ms_memory_recycle()  # the CPU's scatter keeps the mode of an earlier call (docs/reference/findings.md)
         function, uploaded, buffers = self._function(call.framework, call.name, api, arguments), [], []
         for tensor in arguments.tensors:

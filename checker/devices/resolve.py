@@ -4,6 +4,7 @@ import operator
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from bench_functions.api import Api
@@ -34,6 +35,7 @@ NAMESPACES: dict[str, dict[str, tuple[str, ...]]] = {
 }
 # The module and the function that load a prefix's kernels.
 LOADERS = {"VllmAscend": ("vllm_ascend.utils", "enable_custom_op")}
+_imported = cache(pkgutil.resolve_name)  # it searches the disk for each part of a name that is no module
 
 
 def candidate_paths(name: str, api: Api | None, namespaces: Mapping[str, Sequence[str]]) -> list[str]:
@@ -56,7 +58,8 @@ def resolve(name: str, api: Api | None, namespaces: Mapping[str, Sequence[str]])
     paths = candidate_paths(name, api, namespaces)
     for path in paths:
         with suppress(ImportError, AttributeError):
-            if callable(function := pkgutil.resolve_name(path)):
+            owner, _, attribute = path.replace(":", ".").rpartition(".")
+            if owner and callable(function := getattr(_imported(owner), attribute)):
                 return function
     if not paths:
         raise Skip(SkipReason.NO_KERNEL, f"the reference for {name} gives no `path` to the device's function")

@@ -101,8 +101,9 @@ class Replay:
             if self._execution is None or self._writes:
                 self._execution = None  # frees the device's copies first
                 call = trial.framework, trial.name, trial.api, trial.arguments, self.wanted
+                begins_case = not self.variation.probe
                 self._execution = self.session.device.prepare(
-                    DeviceCall(*call, self.variation.guarded, trial.placements, self._lends)
+                    DeviceCall(*call, self.variation.guarded, trial.placements, self._lends, begins_case)
                 )
             outputs = self._execution.forward()
             judges_state = self._writes and self.session.device.environment.framework == trial.framework

@@ -271,7 +271,7 @@ def _reordered(pattern: Pattern) -> Cause | None:
         return Cause("values from other places of a non-contiguous input, as when strides are ignored", is_fault=True)
     if abs(left.sum() - right.sum()) > (close + 1e-9) * right.abs().sum():  # spares the sorting
         return None
-    same = torch.allclose(left.sort().values, right.sort().values, rtol=close, atol=0)
+    same = np.allclose(np.sort(left.numpy()), np.sort(right.numpy()), rtol=close, atol=0)  # torch sorts far slower
     if same and (pattern.wrong.error.abs() / pattern.wrong.bench.abs()).median() > 0.25:
         return Cause("the right values in the wrong order, as when strides are ignored", is_fault=True)
     return None
