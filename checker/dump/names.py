@@ -30,11 +30,15 @@ def parse_name(name: str) -> RecordName | None:
         if direction in _DIRECTIONS and count.isdigit() and len(parts) > 3:
             return RecordName(".".join((*parts[:-2], count)), f"{prefix}.{parts[-3]}", direction, True)
     elif last in _DIRECTIONS and parts[-2].isdigit() and len(parts) > 3 and all(parts):
-        api = f"{prefix}.{parts[-3]}" if prefix == "Primitive" else ".".join(parts[:-2])
-        return RecordName(name[: -len(last) - 1], api, last, False)
+        return RecordName(name[: -len(last) - 1], catalogued(name.rsplit(".", 2)[0]), last, False)
     if last == "debug" and parts[-2].isdigit():
         return RecordName(name, ".".join(parts[:-2]), "debug", True)
     return None
+
+
+def catalogued(api: str) -> str:
+    """A Primitive's dumped name also holds that of the attribute that it was called through."""
+    return f"Primitive.{api.rpartition('.')[2]}" if api.startswith("Primitive.") else api
 
 
 def record_name(call: Call | str, direction: str = "forward") -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from checker.dump.model import Call
+from checker.dump.names import catalogued
 from checker.dump.writer import DumpWriter
 from checker.errors import OptionError, OutputError
 from checker.frameworks import framework_of, imported, named
@@ -258,9 +259,7 @@ class Recording:
             self._step += 1
 
     def _selects(self, api: str, number: int) -> bool:
-        # A Primitive's name also holds that of the attribute that it was called through.
-        catalogued = f"Primitive.{api.rpartition('.')[2]}" if api.startswith("Primitive.") else api
-        return self._selector("", Call(f"{api}.{number}", catalogued))
+        return self._selector("", Call(f"{api}.{number}", catalogued(api)))
 
     def _modules(self) -> Iterator[tuple[Any, str]]:
         if self._models is None:

@@ -7,8 +7,9 @@ from typing import Any
 from bench_functions.catalogue import lookup
 from bench_functions.traits import operation
 from bench_functions.trees import leaves_of, map_leaves
+from checker.dump.names import catalogued
 from checker.training.substitution.bridge import unseen
-from checker.training.substitution.choice import Tally, catalogued
+from checker.training.substitution.choice import Tally
 from checker.training.substitution.substituter import Substituter
 
 # MindSpore's older random kernels keep a state that cannot be put back. `mint` draws from a generator, which can.

@@ -11,6 +11,7 @@ from bench_functions.trees import leaves, leaves_of
 from bench_functions.written import WRITTEN, with_written
 from checker.dump.composites import CAPTURED
 from checker.dump.model import CompositeKind
+from checker.dump.names import catalogued
 from checker.frameworks.base import thread
 from checker.training.recorder.encoding import Change, EncodedRecord, Encoder
 from checker.training.recorder.gradients import find_wiring
@@ -66,9 +67,8 @@ class StepTracer(Listener):
     def _call(
         self, record_name: str, api: str, function: Callable, args: tuple, kwargs: dict, attributes: Mapping | None
     ) -> Any:
-        name = api.rpartition(".")[2]
-        catalogued = f"Primitive.{name}" if api.startswith("Primitive.") else api
-        writes = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__")) or catalogued in WRITTEN
+        name, row_name = api.rpartition(".")[2], catalogued(api)
+        writes = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__")) or row_name in WRITTEN
         record, inputs = self._begin(record_name, args, kwargs, "attributes", attributes)
         for entry in record.tensors:
             if "subclass" in entry and not self._is_in_subclass():
@@ -81,7 +81,7 @@ class StepTracer(Listener):
         elif inputs:
             record.source = inputs[0], record.tensors[0].pending
         # What a call wrote is its result, even if it returns nothing.
-        results = with_written(catalogued, result, args, kwargs)
+        results = with_written(row_name, result, args, kwargs)
         outputs = self._end(record, args[0] if writes and args and results is None else results, new=True)
         if outputs or api.startswith("Jit.") or (name in _PREDICATES and isinstance(result, bool)):
             self._keep(record, f"{record.name.removesuffix('forward')}backward", inputs, before, outputs)

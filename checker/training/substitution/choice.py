@@ -10,16 +10,12 @@ from difflib import get_close_matches
 from typing import Any
 
 from checker.dump.model import Call
+from checker.dump.names import catalogued
 from checker.errors import OptionError
 from checker.plan.merging import names_of
 from checker.reports.text import count
 
 _MOST_LISTED = 12
-
-
-def catalogued(api: str) -> str:
-    """A Primitive's name also holds that of the attribute that it was called through."""
-    return f"Primitive.{api.rpartition('.')[2]}" if api.startswith("Primitive.") else api
 
 
 class Globs:

@@ -14,12 +14,13 @@ from bench_functions.api import Unsupported
 from bench_functions.catalogue import lookup
 from bench_functions.trees import leaves_of
 from checker.devices.messages import gist
+from checker.dump.names import catalogued
 from checker.frameworks.base import Framework, thread
 from checker.training.recorder.instrument import Inside
 from checker.training.recorder.interceptors import interceptor_of
 from checker.training.recorder.listener import Listener
 from checker.training.substitution.bridge import Bridge, unseen
-from checker.training.substitution.choice import Globs, Tally, catalogued
+from checker.training.substitution.choice import Globs, Tally
 from checker.training.substitution.early_bindings import forwarding_code, original_of
 from checker.training.substitution.replacement import LiveCall, Replacer
 
