@@ -68,7 +68,7 @@ function showChoices() {
   }
   const [standard] = form.elements.standard.selectedOptions;
   $("#meaning").textContent = `Standard ${standard.value}: ${standard.title}.`;
-  const inForce = [...form.querySelectorAll("details [name]")].filter(isSet);
+  const inForce = [...form.querySelectorAll("details [name]:enabled")].filter(isSet);
   $("#in-force").textContent = inForce.map(({ name, value }) => `${name}=${value}`).join(" ");
 }
 
@@ -89,7 +89,8 @@ function queryOf(values) {
   const query = new URLSearchParams();
   for (const [name, value] of values) {
     if (value instanceof File) continue;
-    const items = ["include", "exclude"].includes(name) ? value.split(/[\s,;，；、]+/) : [value.trim()];
+    const isList = ["include", "exclude", "map"].includes(name);
+    const items = isList ? value.replace(/\s*=\s*/g, "=").split(/[\s,;，；、]+/) : [value.trim()];
     for (const item of items.filter(Boolean)) query.append(name, item);
   }
   return query;

@@ -37,12 +37,18 @@ def _finding_lines(group: ApiFindings) -> Iterator[str]:
     first = group.findings[0]
     known = ", known from the baseline" if first.known else ""
     yield f"{group.status.value:<8} {group.api}: {group.calls:,} of {count(group.total, 'call')}{known}"
-    worse = [f for f in group.findings if f.known == first.known and f.status.severity > first.status.severity]
-    for finding in (first, *worse[:1]):
+    others = [finding for finding in group.findings if finding.known == first.known]
+    worse = [finding for finding in others if finding.status.severity > first.status.severity]
+    other_direction = [finding for finding in others if finding.direction != first.direction]
+    shown = [first, *(worse or other_direction)[:1]]
+    for finding in shown:
         yield f"  {finding.rows[0].name} {finding.direction}: {finding.verdict.message}"
-        for label, text in (("likely cause", finding.cause), ("called at", describe_site(finding.site))):
-            if text:
-                yield f"  {label}: {text}"
+        if finding.cause:
+            yield f"  likely cause: {finding.cause}"
+        if finding is not shown[-1] and finding.result is shown[-1].result:  # the rest is the same for both
+            continue
+        if site := describe_site(finding.site):
+            yield f"  called at: {site}"
         if finding.result.repro:
             yield f"  script: {finding.result.repro}"
 

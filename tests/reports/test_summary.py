@@ -58,6 +58,13 @@ def test_findings_come_worst_first_and_skips_say_why(tmp_path):
     assert "Skipped the backward of 1 call, no reference: Mint.c" in text
 
 
+def test_the_terminal_shows_both_directions_and_their_script_once(tmp_path):
+    both = row("Mint.a.0", "error", "error")
+    both.result.repro = "repro/Mint.a.0.py"
+    text = format_summary(summarise(run(tmp_path, both)))
+    assert [text.count(part) for part in ("Mint.a.0 forward: ", "Mint.a.0 backward: ", "script: ")] == [1, 1, 1]
+
+
 def test_the_device_line_says_what_was_tested(tmp_path):
     assert "no accelerator was tested" in summarise(run(tmp_path, PASSED)).device
     assert "no device was run" in summarise(run(tmp_path, PASSED, environment=None)).device

@@ -170,6 +170,22 @@ def test_an_upload_can_be_stopped_and_leaves_a_later_choice_alone(server, page, 
     expect(page.locator(".drop b").first).to_have_text("dump.json")
 
 
+def test_a_comparison_takes_its_own_options_and_not_those_of_a_check(server, page, tmp_path):
+    page.goto(server.url)
+    page.click("summary")
+    page.fill("[name=seed]", "3")
+    page.select_option("[name=kind]", "compare")
+    for field in ("file", "golden"):
+        page.set_input_files(f"[name={field}]", negations(tmp_path, 1))
+    page.select_option("[name=level]", "L1")
+    page.fill("[name=map]", "neg = neg, a=b")
+    page.fill("[name=tolerance]", "0.003")
+    expect(page.locator("summary")).not_to_contain_text("seed")
+    with page.expect_response(lambda response: response.request.method == "POST") as posted:
+        start(page)
+    assert posted.value.json()["options"] == {"level": "L1", "map": ["neg=neg", "a=b"], "tolerance": 0.003}
+
+
 def test_the_list_and_the_form_keep_their_place(server, page):
     job = {"state": "running", "kind": "check", "dumps": ["d"], "options": {}, "created": "2026-01-01T00:00:00Z"}
     jobs = [{**job, "id": f"job{n}", "progress": {"done": 7, "total": 7}} for n in range(26)]
