@@ -10,7 +10,7 @@ import torch
 
 from bench_functions.api import Arguments, Draw, Kind
 from bench_functions.arguments import is_integer
-from bench_functions.trees import leaves
+from bench_functions.trees import leaves, leaves_of
 from checker.devices.base import Gradients, Skip
 from checker.judge.bench import UNROUNDED_KINDS, Bench, Outcome, raise_dtype
 from checker.judge.observations import BACKWARD, FORWARD, Observation
@@ -205,9 +205,19 @@ class Comparison:
             forms = self.forms(outcome)
             return forms[at] if at < len(forms) else None
 
+        def moved(sensitivity: Outcome) -> Any:
+            return sensitivity.outputs[at] if at < len(sensitivity.outputs) else None
+
         kind = Kind.POINTWISE if self.api.kind is Kind.RANDOM else self.api.kind
-        operands = tuple(filter(is_inexact, self.bench.tensors)) or tuple(self.bench.tensors)
-        return self._looks(form, kind, operands, lambda moved: moved.outputs[at] if at < len(moved.outputs) else None)
+        tensors = self._tensors_behind(at)
+        operands = tuple(filter(is_inexact, tensors)) or tuple(tensors)
+        return self._looks(form, kind, operands, moved, tensors)
+
+    def _tensors_behind(self, output: int) -> list[torch.Tensor]:
+        if not self.api.on_lists:
+            return self.bench.tensors
+        given = (*self.trial.arguments.args, *self.trial.arguments.kwargs.values())
+        return leaves_of(torch.Tensor, [x[output : output + 1] if isinstance(x, (tuple, list)) else x for x in given])
 
     def distance_of_gradient(self, at: int, tested: torch.Tensor) -> float:
         """How far a recorded gradient is from the bench's for one argument."""
@@ -219,11 +229,13 @@ class Comparison:
         kind: Kind,
         operands: tuple[torch.Tensor, ...],
         pick_sensitivity: Callable[[Outcome], Any] | None,
+        inputs: Sequence[torch.Tensor] = (),
     ) -> Iterator[Expectation]:
+        """`inputs` are the tensors that the result comes from, if not all of the call's."""
         bench = self.bench
         first = _as_tensor(pick(bench.first))
         look = Expectation(first, kind, operands, control_is_device=self.control_is_device, steps=self.api.steps)
-        look.inputs = tuple(filter(is_inexact, bench.tensors))
+        look.inputs = tuple(filter(is_inexact, inputs or bench.tensors))
         of_gradient = not any(operand is tensor for operand in operands for tensor in bench.tensors)
         look.product = self.api.autocast and self.api.composite and (of_gradient or len(operands) == 2)
         look.plain_sum = self.api.composite and not of_gradient and len(operands) == 1

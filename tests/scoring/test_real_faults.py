@@ -168,3 +168,12 @@ def test_a_slightly_wrong_step_is_an_error(share_of_update, decay, cause):
     tested = weight - share_of_update * (step + decay * weight)
     score = score_output(0, tested.float(), [Expectation(bench, Kind.ROWWISE, (weight,), before=weight)])
     assert score.status is Status.ERROR and score.cause.startswith(cause)
+
+
+def test_a_long_tensor_in_a_list_does_not_widen_the_limit_of_a_short_one():
+    tensors = [normal(100_000), normal(64, seed=1)]
+    long, short = (tensor.double().norm().float() for tensor in tensors)
+    judge = judge_of("Torch._foreach_norm", tensors, 2)
+    assert judge.observe_forward(Outcome([long, short])).status is Status.PASS
+    scores = judge.observe_forward(Outcome([long, short * (1 + 1.5e-5)])).scores
+    assert [score.status for score in scores] == [Status.PASS, Status.WARNING]
