@@ -138,8 +138,6 @@ class Api:
     two_controls: bool = False
     # An output is one of its inputs plus an update, which is judged however small it is beside that input.
     updates: bool = False
-    # It takes lists of tensors, and each output comes from those at its own place in them.
-    on_lists: bool = False
     # A loss on logits. Where a class is nearly certain, it and its gradient are differences of terms near 1.
     saturates: bool = False
     # Autocast runs it in half precision (matmul, convolution, attention).

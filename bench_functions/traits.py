@@ -27,6 +27,7 @@ class Trait(Flag):
     RESULT_LAST = auto()  # as a Primitive, it puts that one output last and not first
     VIEW = auto()  # it may return its input's memory, and run no kernel
     SEPARABLE = auto()  # along some axis, each index of its result needs only that index of its large arguments
+    ON_LISTS = auto()  # it takes lists of tensors, and each output comes from those at its own place in them
     CLASS_LOSS = auto()  # of scores and targets, with torch's `weight`, `ignore_index` and `reduction`
     COLLECTIVE = auto()  # as a Primitive, it exchanges tensors between ranks
     ATTENDS = auto()  # it gives a row that is fully masked values that depend on the fill, or on the kernel
@@ -67,6 +68,7 @@ TRAITS = {
     "*fill* *full* *pad* *put *scatter* scalar*tensor where": Trait.WRITES_CONSTANTS,
     "flashattentionscore": Trait.RESULT_LAST,
     "floordiv* fmod mod remainder": Trait.STEPS,
+    "*foreach* fusedadam*": Trait.ON_LISTS,
     "*linear* *loss* *norm* kldiv softmin": Trait.COMPOSITE,
     "linear matmul addmm baddbmm sum mean logsumexp layernorm *softmax softmaxcrossentropywithlogits": Trait.SEPARABLE,
     "*max* *min* *median *sort* topk*": Trait.STEPS_BACKWARD,

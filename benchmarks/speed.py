@@ -71,6 +71,8 @@ def dump_file(name: str) -> Path:
         return _repeated(dump_file("ms-llama-stats"), 1_000_000)
     if name in ("large-shapes", "experts"):
         measured([sys.executable, "-m", "benchmarks.models", name, folder := new_folder()])
+    elif name == "optimizer":
+        measured([sys.executable, "-m", "benchmarks.optimizer", folder := new_folder()])
     elif name in HUGE:
         write_dump(HUGE[name](), folder := new_folder())
     elif name in WIDE:
@@ -137,6 +139,7 @@ WORK: dict[str, tuple[str, Callable[[str], Usage], bool]] = {
     },
     "wide-step": ("plain", wide_step, False),
     "wide-step:check": ("check", wide_step, False),
+    "optimizer": ("optimizer", command_line, False),
     "million-records": ("million-records", command_line, False),
 }
 # These take minutes on a CPU.

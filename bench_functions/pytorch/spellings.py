@@ -70,7 +70,7 @@ def _foreach() -> Table:
             rows[name] = wrapped(_METHODS[method], _on_lists)
         elif row := known.get(method.rstrip("_")):
             rows[name] = row.derive(getattr(torch, name), restore=None, canonical=None, mutates=name.endswith("_"))
-    return {name: row.derive(on_lists=True) for name, row in rows.items()}
+    return rows
 
 
 def _functions() -> Table:

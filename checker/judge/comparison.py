@@ -10,6 +10,7 @@ import torch
 
 from bench_functions.api import Arguments, Draw, Kind
 from bench_functions.arguments import is_integer
+from bench_functions.traits import Trait, has_trait
 from bench_functions.trees import leaves, leaves_of
 from checker.devices.base import Gradients, Skip
 from checker.judge.bench import UNROUNDED_KINDS, Bench, Outcome, raise_dtype
@@ -214,7 +215,7 @@ class Comparison:
         return self._looks(form, kind, operands, moved, tensors)
 
     def _tensors_behind(self, output: int) -> list[torch.Tensor]:
-        if not self.api.on_lists:
+        if not has_trait(self.trial.name, Trait.ON_LISTS):
             return self.bench.tensors
         given = (*self.trial.arguments.args, *self.trial.arguments.kwargs.values())
         return leaves_of(torch.Tensor, [x[output : output + 1] if isinstance(x, (tuple, list)) else x for x in given])

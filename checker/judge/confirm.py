@@ -34,6 +34,8 @@ class JudgeTask(Task):
         if earlier and self._is_finding(seen):
             seen = self._confirm(worker, seen, earlier)
         result = decide(seen, self.case.has_backward)
+        if self.case.note and result.replayed:
+            result.notes.append(self.case.note)
         if result.status.is_finding:
             result.signature = describe_arguments(self.case.call)
         return result

@@ -34,6 +34,7 @@ class Case:
     narrowest: list[TensorSpec] | None = None
     regions: dict[str, Region] | None = None  # by their names: the tensors that are in memory, and not in files
     in_blocks: bool = False  # its results are scored block by block, and the bench never holds them whole
+    note: str = ""  # how it differs from the dumped call
 
     @property
     def is_huge(self) -> bool:

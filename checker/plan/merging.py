@@ -14,6 +14,7 @@ from checker.dump.model import Call, Dump, TensorSpec, Value, tensor_specs
 from checker.options import Options
 from checker.plan.case import Case, LikeCalls
 from checker.plan.collectives import Collectives
+from checker.plan.lists import shorten_lists
 from checker.records import CaseResult, SkipReason, Verdict
 
 TENSOR_TASKS = ("tensor", "overflow_check")  # their tensors are never made up
@@ -92,6 +93,7 @@ def plan_cases(dumps: Sequence[Dump], options: Options) -> Plan:
         case = plan.cases[number]
         if case.calls > 1 and _much_narrower(case, specs, widest[number]):
             case.narrowest = specs[: len(tensor_specs((case.call.args, case.call.kwargs)))]
+        shorten_lists(case)
     return plan
 
 

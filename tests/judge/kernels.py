@@ -192,7 +192,12 @@ def gelu_with(at_minus_infinity):
     return lookup("pytorch", "Functional.gelu").derive(path=kernel)
 
 
+def loses_last_batch(tensors, batch=48):
+    return [x * 2 if at < len(tensors) // batch * batch else x.clone() for at, x in enumerate(tensors)]
+
+
 for name, api in {
+    "foreach_loses_last_batch": Api(lambda tensors: list(map(double, tensors)), Kind.POINTWISE, path=loses_last_batch),
     "gelu_limit": gelu_with(0.0),
     "gelu_wrong": gelu_with(1.0),
     "ignores_gaps_": Api(lambda x: x.mul_(2), Kind.POINTWISE, mutates=True, path=ignores_gaps_),
