@@ -42,6 +42,14 @@ def test_truncation_is_named(dtype, seed):
     assert score.cause == "biased rounding: results are rounded towards zero"
 
 
+@pytest.mark.parametrize("value", [0.3, 0.4])  # rounding twice moves the first, and truncation leaves the second
+def test_a_value_that_fills_most_of_a_tensor_does_not_decide_which_way_it_is_rounded(value):
+    x = normal(64, 576).mul(2).exp().bfloat16()
+    x[torch.rand(x.shape, generator=torch.Generator().manual_seed(1)) < 0.9] = value
+    assert output_score("Torch.rsqrt", (x,), x.sqrt().reciprocal()).status is Status.PASS
+    assert output_score("Torch.rsqrt", (x,), truncated(x.float().rsqrt(), x.dtype)).status is Status.WARNING
+
+
 @given(HALVES, st.floats(0.01, 100))
 def test_a_scalar_that_is_rounded_to_the_dtype_is_no_bias(dtype, factor):
     x = normal(64, 64).to(dtype)
