@@ -68,7 +68,7 @@ TRAITS = {
     "*fill* *full* *pad* *put *scatter* scalar*tensor where": Trait.WRITES_CONSTANTS,
     "flashattentionscore": Trait.RESULT_LAST,
     "floordiv* fmod mod remainder": Trait.STEPS,
-    "*foreach* fusedadam*": Trait.ON_LISTS,
+    "*foreach* fusedadam* fusedsgd": Trait.ON_LISTS,
     "*linear* *loss* *norm* kldiv softmin": Trait.COMPOSITE,
     "linear matmul addmm baddbmm sum mean logsumexp layernorm *softmax softmaxcrossentropywithlogits": Trait.SEPARABLE,
     "*max* *min* *median *sort* topk*": Trait.STEPS_BACKWARD,

@@ -1,6 +1,7 @@
 """The low-level functions of `torch` that layers and optimisers call. Their signatures are not `functional`'s."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -111,6 +112,34 @@ def _adam(step: Callable[..., None]) -> Api:
     )
 
 
+def fused_sgd(
+    weights: Sequence[Tensor],
+    gradients: Sequence[Tensor],
+    buffers: Sequence[Tensor],
+    *,
+    weight_decay: float,
+    momentum: float,
+    lr: float | Tensor,
+    dampening: float,
+    nesterov: bool,
+    maximize: bool,
+    is_first_step: bool,
+    grad_scale: Tensor | None = None,
+    found_inf: Tensor | None = None,
+) -> None:
+    """Written out, since torch's CPU kernel is wrong in half precision."""
+    if found_inf is not None and found_inf == 1:
+        return
+    for weight, gradient, buffer in zip_longest(weights, gradients, buffers):
+        if grad_scale is not None:
+            gradient.div_(float(grad_scale))
+        step = (-gradient if maximize else gradient).add(weight, alpha=weight_decay)
+        if momentum:
+            buffer.copy_(step if is_first_step else momentum * buffer + (1 - dampening) * step)
+            step = step + momentum * buffer if nesterov else buffer
+        weight.sub_(step, alpha=float(lr))
+
+
 _TABLE_ROWS = indices_in_range(Arg(1, "indices"), size_along(0, Arg(0, "weight")))
 _BATCH_NORM: dict[str, Any] = {"mutates": True, "stored_in": (), "constrain": non_negative(Arg(4, "running_var"))}
 _SAVING = rows.normalising("_batch_norm_impl_index _native_batch_norm_legit native_batch_norm", **_BATCH_NORM)
@@ -148,5 +177,6 @@ TABLE: Table = {
     **rows.rowwise("_log_softmax"),
     **rows.exact("_int_mm"),
     **{name: _adam(getattr(torch, name)) for name in ("_fused_adam_", "_fused_adamw_")},
+    "_fused_sgd_": Api(fused_sgd, Kind.ROWWISE, composite=True, mutates=True, contiguous_only=True, updates=True),
 }
 TABLE["batch_norm_gather_stats_with_counts"] = TABLE["batch_norm_gather_stats"]

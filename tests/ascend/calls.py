@@ -31,6 +31,7 @@ def by_bare_name():
         "maximize": False,
     }
     adam_step = call([x(4)], [x(4)], [x(4)], [x(4)], [], [torch.ones(())], **adam)
+    sgd = {"weight_decay": 0.1, "momentum": 0.9, "lr": 0.1, "dampening": 0.0, "nesterov": True, "maximize": False}
     calls = {
         "_adaptive_avg_pool2d": call(image, (2, 3)),
         "addmv": call(x(3), x(3, 4), x(4)),
@@ -43,6 +44,7 @@ def by_bare_name():
         "fold": call(x(1, 8, 9), (4, 4), 2),
         "_fused_adam_": adam_step,
         "_fused_adamw_": adam_step,
+        "_fused_sgd_": call([x(4)], [x(4)], [x(4)], is_first_step=False, **sgd),
         "index": call(x(4, 4), [ints(1, 0, dtype=torch.int64)]),
         "istft": call(x(3, 4).cfloat(), 4),
         "_pad_packed_sequence": call(x(6, 4), ints(2, 2, 1, dtype=torch.int64), False, 0.0, 3),

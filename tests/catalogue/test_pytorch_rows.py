@@ -7,7 +7,7 @@ from torch.nn import functional
 from bench_functions.api import Arguments
 from bench_functions.catalogue import lookup
 from bench_functions.counterparts import to_mindspore
-from checker import check
+from checker import check, record
 from tests.dumps import call, tensor, write_dump
 
 
@@ -150,3 +150,23 @@ def test_attention_has_a_counterpart(named):
 )
 def test_the_choice_of_counterpart(name, args, named, counterpart):
     assert (to_mindspore(name, Arguments(args, named)) or [None])[0] == counterpart
+
+
+@pytest.mark.parametrize("task", ["statistics", "tensor"])
+@pytest.mark.parametrize(("dtype", "status"), [(torch.float32, "pass"), (torch.bfloat16, "error")])
+def test_fused_sgd_whose_cpu_kernel_leaves_most_half_precision_weights_as_they_were(
+    tmp_path, pool, task, dtype, status
+):
+    torch.manual_seed(0)
+    weight = torch.randn(10, 70, dtype=dtype, requires_grad=True)
+    settings = {}, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}, {"momentum": 0.8, "dampening": 0.3}
+    optimizers = [torch.optim.SGD([weight], 0.1, fused=True, maximize=not own, **own) for own in settings]
+    scaler = torch.amp.GradScaler("cpu", init_scale=8.0, enabled=dtype is torch.float32)
+    with record(tmp_path / "dump", framework="pytorch", task=task):
+        for optimizer in optimizers * 2:
+            optimizer.zero_grad()
+            scaler.scale(weight.square().sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    rows = check(tmp_path / "dump", tmp_path / "out", pool=pool, device="cpu").rows
+    assert [row.result.status.value for row in rows if "_fused_sgd_" in row.name] == [status] * 6
