@@ -9,6 +9,7 @@ from checker.scoring.blocks import as_matrix, blocks, finite_magnitude, peak
 from checker.scoring.causes import Cause
 from checker.scoring.evidence import Evidence
 from checker.scoring.floors import Floors
+from checker.scoring.masks import without_fill
 from checker.scoring.precision import precision_of
 
 GROSS_ERROR = 0.1  # of an element's own size, or of its row's RMS if that is larger
@@ -71,7 +72,7 @@ def _stand_apart(evidence: Evidence) -> bool:
     seen, expected = (
         torch.cat([widened(side[block])[shares[block] > 1] for block in blocks(bench)]) for side in (tested, bench)
     )
-    rounding = precision_of(tested.dtype).eps * max(map(peak, evidence.operands), default=0.0)
+    rounding = precision_of(tested.dtype).eps * max((peak(without_fill(x)) for x in evidence.operands), default=0.0)
     if (seen - expected).abs().median() <= rounding:  # only these elements may cancel, as in a remainder
         return False
     size = expected.abs().median()

@@ -228,7 +228,7 @@ def test_a_row_that_is_all_masked_hides_no_fault(judged, name, row, fill):
         call(f"MintFunctional.{name}.{n}", [scores.detach().numpy(), -1], [y], None, [incoming.numpy()], [gradient])
         for n, (y, gradient) in enumerate((honest, faulty))
     ]
-    assert [statuses(result) for result in judged(*calls).values()] == [["pass"] * 2, ["warning"] * 2]
+    assert [statuses(result) for result in judged(*calls).values()] == [["pass"] * 2, ["error"] * 2]
 
 
 def test_scattered_masks_hide_no_fault_beside_them_or_in_them(judged):
