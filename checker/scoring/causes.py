@@ -83,6 +83,11 @@ def _rms(values: torch.Tensor) -> float:
     return values.square().mean().sqrt().item()
 
 
+def _best_factor(source: torch.Tensor, target: torch.Tensor) -> float:
+    """The one that brings `source` nearest to `target`, by least squares."""
+    return (target * source).sum().item() / (source.square().sum().item() or 1)
+
+
 def _mostly(holds: torch.Tensor) -> bool:
     return bool(holds.double().mean() >= 0.9)
 
@@ -165,7 +170,7 @@ def _missing_update(pattern: Pattern) -> Cause | None:
         return Cause("a missing update: the wrong elements still have their old values", is_fault=True)
     old = torch.atleast_1d(before)[values.where].double()
     update = values.bench - old
-    factor = ((values.tested - old) * update).sum().item() / (update.square().sum().item() or 1)
+    factor = _best_factor(update, values.tested - old)
     if len(old) >= FEW and values.explained_by(old + factor * update):
         return _scaled("a wrong update: it", factor, pattern)
     return None
@@ -177,7 +182,7 @@ def _wrong_decay(pattern: Pattern) -> Cause | None:
     if before is None or len(values.error) < FEW:
         return None
     old = torch.atleast_1d(before)[values.where].double()
-    share = (values.error * old).sum().item() / (old.square().sum().item() or 1)
+    share = _best_factor(old, values.error)
     if values.explained_by(values.bench + share * old):
         return Cause(f"a missing or wrong decay: the error is {share:.3g} times the old value", is_fault=True)
     return None

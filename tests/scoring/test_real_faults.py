@@ -133,8 +133,8 @@ def test_the_worst_of_equally_wrong_elements_has_the_largest_error():
     assert "the worst, at [2], is 9, expected 3" in score.message
 
 
-def status_of(tested, bench, kind=Kind.POINTWISE, **known):
-    return score_output(0, tested, [Expectation(bench, kind, (bench,), **known)]).status
+def status_of(tested, bench):
+    return score_output(0, tested, [Expectation(bench, Kind.POINTWISE, (bench,))]).status
 
 
 @pytest.mark.parametrize(
