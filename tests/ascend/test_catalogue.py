@@ -24,11 +24,6 @@ FAULTS = {
         "the gradient of a batch raises": "Functional.cholesky_inverse Tensor.cholesky_inverse",
     },
 }
-# They check or index by the values of an earlier kernel, which the rig does not compute.
-NEED_VALUES = {
-    *("Torch.cov", "Tensor.cov", "Torch.istft", "Tensor.istft"),
-    *("Functional.embedding_bag", "Functional.multilabel_margin_loss"),
-}
 # MindSpore 2.10 raises on every call of these.
 BROKEN = {"pytorch": set(), "mindspore": {"Tensor.eigvals", "Tensor.triangular_solve"}}
 # The rest say that the framework has no such function or no kernel for Ascend, or belong to MindSpeed.
@@ -38,9 +33,9 @@ LEAST_TAKEN = 0.93
 @pytest.mark.parametrize("framework", ["pytorch", "mindspore"])
 def test_every_row_agrees_with_the_vendors_code(rig, framework):
     faulty = {name for names in FAULTS[framework].values() for name in names.split()}
-    rows = walk(rig, framework, list(table(framework)), known=faulty | NEED_VALUES)
+    rows = walk(rig, framework, list(table(framework)), known=faulty)
 
-    complaints = {name: row.complaints for name, row in rows.items() if row.complaints and name not in NEED_VALUES}
+    complaints = {name: row.complaints for name, row in rows.items() if row.complaints}
     assert {name: found for name, found in complaints.items() if name not in faulty} == {}
     assert complaints.keys() >= set(next(iter(FAULTS[framework].values())).split())
     untried = {name: row.refusals[:1] for name, row in rows.items() if not row.taken and not row.has_no_kernel}

@@ -27,6 +27,27 @@ import sys
 assert "torch_npu" not in sys.modules or "mindspore" not in sys.modules
 """
 
+ON_STALE_MEMORY = """
+import torch, torch_npu
+from torch.nn import functional
+
+spectrum, x = torch.randn(3, 4).cfloat(), torch.randn(4, 5)
+for stale in (0, 1, 255):
+    freed = [torch.full((512,), stale, dtype=torch.uint8).npu() for _ in range(200)]
+    del freed
+    assert torch.istft(spectrum.npu(), 4).shape == (3,)
+    weights = torch.tensor([1, 2, 1, 3, 1])
+    torch.testing.assert_close(torch.cov(x.npu(), fweights=weights.npu()).cpu(), torch.cov(x, fweights=weights))
+    table, picks = x.npu().requires_grad_(), torch.tensor([[1, 0, 3, 2, 0]] * 4).npu()
+    functional.embedding_bag(picks, table, mode="max").sum().backward()
+    functional.multilabel_margin_loss(table, picks).backward()
+    table.grad, on_host = None, x.clone().requires_grad_()
+    for each in (table, on_host):
+        (each.unfold(1, 3, 2) ** 2).sum().backward()
+    torch.testing.assert_close(table.grad.cpu(), on_host.grad)
+print("done")
+"""
+
 
 def t(*shape, dtype="float32", low=-2.0, high=2.0, **extra):
     return tensor(shape, low, high, f"torch.{dtype}", **extra)
@@ -96,3 +117,7 @@ def test_results_record_the_variable_that_gives_the_exact_gelu(rig, tmp_path):
 
 def test_commands_that_need_no_device_work_without_canns_environment(rig):
     assert "NPU.npu_swiglu" in rig.python("-m", "checker", "apis", "--framework", "pytorch", LD_LIBRARY_PATH="")
+
+
+def test_calls_that_branch_on_a_kernels_values_do_not_depend_on_stale_memory(rig):
+    assert rig.python("-c", ON_STALE_MEMORY).split()[-1] == "done"

@@ -60,7 +60,8 @@ class RowTask(Task):
     def see_through(self, worker):
         """What an idle kernel leaves unwritten may upset later steps, and a fresh process has zeros there."""
         walked = self._attempt(worker)
-        if walked.complaints and not self.complaint_is_known:
+        is_untried = not walked.taken and not walked.has_no_kernel
+        if is_untried or (walked.complaints and not self.complaint_is_known):
             worker.restart()
             walked = self._attempt(worker)
         return walked

@@ -17,6 +17,7 @@ kernel("ReduceSum", "tensor array - - out", lambda x, dims: x.sum(_axes(x, dims)
 kernel("Mean", "tensor array - - out", lambda x, dims: x.mean(_axes(x, dims)))
 kernel("All", "tensor array - out", lambda x, dims: x.all(_axes(x, dims)))
 kernel("Any", "tensor array - out", lambda x, dims: x.any(_axes(x, dims)))
+kernel("Equal", "tensor tensor out", np.array_equal)  # torch's own checks of values branch on it
 kernel("Max", "tensor out", np.max)
 kernel("Min", "tensor out", np.min)
 kernel("Aminmax", "tensor array - out out", lambda x, dims: (x.min(_axes(x, dims)), x.max(_axes(x, dims))))
@@ -28,6 +29,17 @@ def vector_norm(x, order, dims):
     if np.isinf(order):
         return sizes.max(axes) if order > 0 else sizes.min(axes)
     return (sizes**order).sum(axes) ** (1 / order) if order else (x != 0).sum(axes)
+
+
+@kernel("UnfoldGrad", "tensor array int int int out")
+def add_windows(windows, shape, axis, size, step):
+    shape = shape or (1,)
+    total = np.zeros(shape, windows.dtype)
+    windows = windows.reshape(*shape[: axis % len(shape)], -1, *shape[axis % len(shape) + 1 :], size)
+    for offset in range(size):
+        along = np.moveaxis(windows[..., offset], axis, 0)
+        np.moveaxis(total, axis, 0)[offset::step][: len(along)] += along
+    return total
 
 
 @kernel("LogSoftmax", "tensor int out")
