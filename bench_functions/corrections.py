@@ -159,6 +159,29 @@ def _with_triangular(factor: Arg, upper: Arg, row: Api) -> Api:
     return either(adapted(row, triangle), row, lambda _: True, "the unused triangle has a gradient too, as in torch")
 
 
+def _turn_towards_dropped_values(call: Arguments) -> None:
+    """Adds a term of value 0 to the matrix. Its slope is how far the dropped singular values turn the kept vectors."""
+    matrix, atol, rtol = INPUT(call), call.get(None, "atol"), call.get(1, "rtol", "rcond")
+    if not matrix.requires_grad or (atol is None and rtol is None):
+        return
+    fixed = matrix.detach()
+    left, values, right = torch.linalg.svd(fixed, full_matrices=False)
+    absolute, relative = (torch.as_tensor(0 if x is None else x, dtype=values.dtype)[..., None] for x in (atol, rtol))
+    kept = values > torch.maximum(absolute, relative * values[..., :1])
+    across = kept[..., :, None] != kept[..., None, :]
+    small = torch.minimum(values[..., :, None], values[..., None, :])
+    large = torch.maximum(values[..., :, None], values[..., None, :])
+    ratio = torch.where(across, small / large, 0)
+    change = left.mH @ (matrix - fixed) @ right.mH
+    INPUT.set(call, matrix + left @ (ratio * (ratio * change + change.mH) / (1 - ratio**2)) @ right)
+
+
+def _with_cutoff(row: Api) -> Api:
+    """Torch's gradient of the pseudo-inverse is right only if the singular values below the cutoff are 0."""
+    note = "the gradient takes the singular values below the cutoff as 0, as in torch"
+    return either(adapted(row, _turn_towards_dropped_values), row, lambda _: True, note)
+
+
 def _as_strided_scatter(input: Tensor, src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Torch gives the input the gradient of the elements that are overwritten, and not of those that are kept."""
     written = torch.as_strided_scatter(torch.zeros_like(input), torch.ones_like(src), *args, **kwargs) != 0
@@ -219,6 +242,7 @@ _OTHERS: dict[str, Callable[[Api], Api]] = {
     "cholesky_inverse": partial(_with_triangular, INPUT, Arg(1, "upper")),
     "cholesky_solve": partial(_with_triangular, Arg(1, "input2"), Arg(2, "upper")),
     **{f"logical_{name}": partial(_without_gradient, f"logical_{name}") for name in ("and", "not", "or", "xor")},
+    **dict.fromkeys(("pinv", "pinverse"), _with_cutoff),
     "glu": partial(_in_float64, _glu),
     "sign": _with_sign_of_nan,
     "sgn": _with_sign_of_nan,

@@ -25,8 +25,8 @@ def is_by_convention(name, arguments):
     """Whether the frameworks define a gradient for this call that is not the derivative."""
     if "embedding" in name.lower():  # `padding_idx`, `max_norm` and `scale_grad_by_freq`
         return len(arguments.args) + len(arguments.kwargs) > len(arguments.tensors)
-    if bare(name) == "pinv":  # as if the singular values below a cutoff were 0
-        return len(arguments.args) + len(arguments.kwargs) > 1
+    if bare(name) == "pinv":  # `hermitian` reads one triangle, and gives a gradient to both
+        return bool(arguments.get(2, "hermitian"))
     if bare(name) == "svd":  # nothing flows through the vectors that only complete a basis
         return arguments.tensors[0].shape[-1] != arguments.tensors[0].shape[-2]
     return bare(name) == "assign" or (bare(name) == "xdivy" and not arguments.tensors[0].all())
@@ -115,3 +115,25 @@ def test_every_gradient_agrees_with_finite_differences(framework):
             walked += bool(found)
     assert wrong == []
     assert walked > 1250
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize("shape", [(4, 4), (6, 4), (2, 4, 5)])
+@pytest.mark.parametrize("values", [(3, 2, 0.5, 0.3), (2, 2, 0.5, 0.5), (3, 2, 0, 0)])
+@pytest.mark.parametrize(
+    ("name", "args", "kwargs"),
+    [
+        ("Torch.linalg.pinv", [], {"atol": 1.0}),
+        ("Torch.linalg.pinv", [], {"atol": 0.1, "rtol": 0.4}),
+        ("Torch.linalg.pinv", [], {"atol": torch.tensor(1.0)}),
+        ("Torch.linalg.pinv", [0.4], {}),
+        ("Torch.pinverse", [], {"rcond": 0.4}),
+        ("Tensor.pinverse", [0.4], {}),
+    ],
+)
+def test_the_gradient_of_a_pseudo_inverse_follows_the_dropped_values(name, args, kwargs, values, shape, dtype):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(shape, dtype=dtype), full_matrices=False)
+    matrix = (left * torch.tensor(values) @ right).requires_grad_()
+    reference = table("pytorch")[name].reference
+    assert torch.autograd.gradcheck(lambda x: reference(x, *args, **kwargs), matrix)
