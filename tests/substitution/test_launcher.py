@@ -13,7 +13,7 @@ from mindspore.ops import selu
 print(grad(lambda x: selu(x).sum())(Tensor([-3.0])).item())
 """
 RANKS = """
-import sys, torch, checker
+import atexit, os, sys, torch, checker
 torch.distributed.init_process_group("gloo")
 rank, model = torch.distributed.get_rank(), torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
 
@@ -23,6 +23,8 @@ def step():
     return loss
 
 effects = checker.impact(step, model, ["sin", "cos"], out=sys.argv[1]) if sys.argv[1:] else step()
+# torch aborts if a gloo thread frees its last work while Python shuts down, also after destroy_process_group().
+atexit.register(os._exit, 0)
 """
 
 
